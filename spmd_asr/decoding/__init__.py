@@ -1,0 +1,1 @@
+"""Search for the most likely tokens, under `jax.jit`."""

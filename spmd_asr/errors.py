@@ -1,0 +1,35 @@
+"""The ways a command ends on purpose, each with its exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class StopError(Exception):
+    """Ends a command with one message and no traceback."""
+
+    exit_status: int
+
+
+class InputError(StopError):
+    """Bad settings or data. The message names the cause and the cure."""
+
+    exit_status = 2
+
+
+class DivergedError(StopError):
+    """Too many steps in a row had a loss or gradient that was not finite."""
+
+    exit_status = 3
+
+
+class PreemptedError(StopError):
+    """The run was asked to stop, and saved first."""
+
+    exit_status = 75
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known name; empty if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Flax NNX models, and their weights in and out."""

@@ -1,0 +1,110 @@
+"""Attention that holds the scores of one head at a time, and recomputes them for the backward pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from spmd_asr import partitioning
+from spmd_asr.models.dropout import Keys
+
+RESIDUAL_NAME = "attention"
+"""Rematerialisation policies keep attention's results by this name."""
+
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, *, causal: bool, dropout_rate: float, keys: Keys | None
+) -> jax.Array:
+    """Softmax attention on [batch, heads, length, depth] arrays. `query` is already scaled."""
+    head_keys = None
+    if keys is not None and dropout_rate > 0:
+        head_keys = jax.vmap(lambda row_key: jax.random.split(row_key, query.shape[1]))(keys.rows)
+    kernel = functools.partial(_attention, causal, dropout_rate)
+    return partitioning.per_shard(kernel, ("batch", "heads"))(query, key, value, head_keys)
+
+
+def attend_cached(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array | None) -> jax.Array:
+    """Attention for the one query of a decoding step. `visible` marks the cache positions that are filled."""
+    weights = jax.nn.softmax(_product("bhqd,bhkd->bhqk", query, key), where=visible)
+    return _product("bhqk,bhkd->bhqd", weights.astype(value.dtype), value).astype(value.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attention(
+    causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, head_keys: jax.Array | None
+) -> jax.Array:
+    return _forward(causal, rate, query, key, value, head_keys)[0]
+
+
+def _forward(
+    causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, head_keys: jax.Array | None
+) -> tuple[jax.Array, tuple[Any, ...]]:
+    def one_head(q: jax.Array, k: jax.Array, v: jax.Array, head_key: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        scores = _scores(q, k, causal)
+        peak = scores.max(axis=-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(axis=-1, keepdims=True)
+        output = _product("qk,kd->qd", _drop(weights, rate, head_key).astype(v.dtype), v) / total
+        return output.astype(v.dtype), (peak + jnp.log(total))[:, 0]
+
+    output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, head_keys), RESIDUAL_NAME)
+    return output, (query, key, value, head_keys, output, log_total)
+
+
+def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: jax.Array) -> tuple[Any, ...]:
+    def one_head(
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        head_key: jax.Array | None,
+        output: jax.Array,
+        log_total: jax.Array,
+        d_out: jax.Array,
+    ) -> tuple[jax.Array, ...]:
+        weights = jnp.exp(_scores(q, k, causal) - log_total[:, None])
+        d_weights = _drop(_product("qd,kd->qk", d_out, v), rate, head_key)
+        # The softmax gradient needs sum(weights * d_weights) over keys, which equals this far shorter sum.
+        mean = (d_out.astype(jnp.float32) * output).sum(axis=-1, keepdims=True)
+        d_scores = (weights * (d_weights - mean)).astype(q.dtype)
+        d_q = _product("qk,kd->qd", d_scores, k)
+        d_k = _product("qk,qd->kd", d_scores, q)
+        d_v = _product("qk,qd->kd", _drop(weights, rate, head_key).astype(v.dtype), d_out)
+        return tuple(gradient.astype(q.dtype) for gradient in (d_q, d_k, d_v))
+
+    return (*_over_heads(one_head, *residuals, d_output), None)
+
+
+_attention.defvjp(_forward, _backward)
+
+
+def _scores(q: jax.Array, k: jax.Array, causal: bool) -> jax.Array:
+    scores = _product("qd,kd->qk", q, k)
+    return jnp.where(jnp.tri(*scores.shape, dtype=bool), scores, -jnp.inf) if causal else scores
+
+
+def _drop(weights: jax.Array, rate: float, head_key: jax.Array | None) -> jax.Array:
+    if head_key is None:
+        return weights
+    return jnp.where(jax.random.bernoulli(head_key, 1 - rate, weights.shape), weights / (1 - rate), 0)
+
+
+def _over_heads(one_head: Callable[..., Any], *arrays: jax.Array | None) -> Any:
+    """Maps over the leading [batch, heads]. A CPU takes one row at a time, and an accelerator all rows at once."""
+    batch, heads = jax.tree.leaves(arrays)[0].shape[:2]
+
+    def row_by_row(*arrays: jax.Array | None) -> Any:
+        flat = jax.tree.map(lambda x: x.reshape(batch * heads, *x.shape[2:]), arrays)
+        results = jax.lax.map(lambda parts: one_head(*parts), flat)
+        return jax.tree.map(lambda x: x.reshape(batch, heads, *x.shape[1:]), results)
+
+    def rows_together(*arrays: jax.Array | None) -> Any:
+        heads_first = jax.tree.map(lambda x: x.swapaxes(0, 1), arrays)
+        results = jax.lax.map(lambda parts: jax.vmap(one_head)(*parts), heads_first)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), results)
+
+    return jax.lax.platform_dependent(*arrays, cpu=row_by_row, default=rows_together)

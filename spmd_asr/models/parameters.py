@@ -1,0 +1,70 @@
+"""A network's parameters as a flat dict, which is how they are trained, stored and exported.
+
+Names are dotted attribute paths, so checkpoints do not depend on how Flax lays out its state.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from spmd_asr import partitioning
+
+Params = dict[str, jax.Array]
+Shapes = dict[str, jax.ShapeDtypeStruct]
+Network = TypeVar("Network", bound=nnx.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class ParameterSpec:
+    shape: tuple[int, ...]
+    axes: partitioning.Axes
+    trainable: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def decays(self) -> bool:
+        """Matrices get weight decay; biases and norms, which are one vector a layer, do not."""
+        return sum(axis != "layers" for axis in self.axes) > 1
+
+
+class Blueprint(Generic[Network]):
+    """A network's structure, without values."""
+
+    def __init__(self, build: Callable[[jax.Array], Network], trainable: Callable[[str], bool]) -> None:
+        self._build = build
+        named, self._structure = _flatten(jax.eval_shape(lambda: build(jax.random.key(0))))
+        self._variables = named
+        self.specs = {
+            name: ParameterSpec(variable.shape, variable.get_metadata("logical_axes"), trainable(name))
+            for name, variable in named.items()
+        }
+
+    def bind(self, params: Params) -> Network:
+        """The network, holding these values."""
+        variables = [variable.replace(params[name]) for name, variable in self._variables.items()]
+        network: Network = jax.tree.unflatten(self._structure, variables)
+        return network
+
+    def initialize(self, key: jax.Array) -> Params:
+        return {name: variable[...] for name, variable in _flatten(self._build(key))[0].items()}
+
+
+def sharded_shapes(specs: Mapping[str, ParameterSpec], mesh: Mesh) -> Shapes:
+    return {
+        name: jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=partitioning.sharding(mesh, spec.axes))
+        for name, spec in specs.items()
+    }
+
+
+def _flatten(network: nnx.Module) -> tuple[dict[str, nnx.Variable], jax.tree_util.PyTreeDef]:
+    leaves, structure = jax.tree.flatten_with_path(network, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}, structure

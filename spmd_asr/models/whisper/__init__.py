@@ -1,0 +1,1 @@
+"""Whisper: architecture, features, network and weights."""

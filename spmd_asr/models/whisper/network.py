@@ -1,0 +1,187 @@
+"""The Whisper encoder and decoder. Attributes are named as in Transformers, so that weights map by name."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from spmd_asr.models.dropout import Keys, dropout, fold
+from spmd_asr.models.layers import (
+    ACTIVATIONS,
+    HIDDEN,
+    Attention,
+    Convolution,
+    Initializer,
+    KeysAndValues,
+    LayerNorm,
+    Linear,
+    Table,
+    parameter,
+)
+from spmd_asr.models.stack import Execution, run_layers, stack_layers, unstack_layers
+from spmd_asr.models.whisper.architecture import Architecture
+from spmd_asr.partitioning import constrain
+
+
+class Layer(nnx.Module):
+    """What encoder and decoder layers share: self-attention and a feed-forward block, each normalised before."""
+
+    def __init__(self, arch: Architecture, heads: int, units: int, init: Initializer) -> None:
+        self.arch = arch
+        self.self_attn_layer_norm = LayerNorm(arch.d_model)
+        self.self_attn = Attention(arch.d_model, heads, arch.attention_dropout, init)
+        self.final_layer_norm = LayerNorm(arch.d_model)
+        self.fc1 = Linear((arch.d_model, units), ("embed", "mlp"), init)
+        self.fc2 = Linear((units, arch.d_model), ("mlp", "embed"), init)
+
+    def attend_to_self(self, x: jax.Array, keys: Keys | None, *, causal: bool) -> jax.Array:
+        normed = self.self_attn_layer_norm(x)
+        mixed = self.self_attn(normed, normed, fold(keys, 0), causal=causal)
+        return x + dropout(mixed, self.arch.dropout, fold(keys, 1))
+
+    def feed_forward(self, x: jax.Array, keys: Keys | None) -> jax.Array:
+        units = constrain(self.fc1(self.final_layer_norm(x)), ("batch", None, "mlp"))
+        units = dropout(ACTIVATIONS[self.arch.activation_function](units), self.arch.activation_dropout, fold(keys, 2))
+        return x + dropout(constrain(self.fc2(units), HIDDEN), self.arch.dropout, fold(keys, 3))
+
+
+class EncoderLayer(Layer):
+    def __init__(self, arch: Architecture, key: jax.Array) -> None:
+        super().__init__(arch, arch.encoder_attention_heads, arch.encoder_ffn_dim, Initializer(key, arch.init_std))
+
+    def __call__(self, x: jax.Array, keys: Keys | None) -> jax.Array:
+        return self.feed_forward(self.attend_to_self(x, keys, causal=False), keys)
+
+
+class DecoderLayer(Layer):
+    def __init__(self, arch: Architecture, key: jax.Array) -> None:
+        init = Initializer(key, arch.init_std)
+        super().__init__(arch, arch.decoder_attention_heads, arch.decoder_ffn_dim, init)
+        self.encoder_attn_layer_norm = LayerNorm(arch.d_model)
+        self.encoder_attn = Attention(arch.d_model, arch.decoder_attention_heads, arch.attention_dropout, init)
+
+    def __call__(self, x: jax.Array, encoded: jax.Array, keys: Keys | None) -> jax.Array:
+        x = self.attend_to_self(x, keys, causal=True)
+        heard = self.encoder_attn(self.encoder_attn_layer_norm(x), encoded, fold(keys, 4))
+        return self.feed_forward(x + dropout(heard, self.arch.dropout, fold(keys, 5)), keys)
+
+    def step(
+        self, x: jax.Array, position: jax.Array, written: KeysAndValues, heard: KeysAndValues
+    ) -> tuple[jax.Array, KeysAndValues]:
+        """One position, given the keys and values of the tokens `written` before it and of the audio `heard`."""
+        normed = self.self_attn_layer_norm(x)
+        key, value = (
+            jax.lax.dynamic_update_slice_in_dim(cached, new, position, axis=2)
+            for cached, new in zip(written, self.self_attn.keys_and_values(normed), strict=True)
+        )
+        x += self.self_attn.from_cache(normed, (key, value), jnp.arange(key.shape[2]) <= position)
+        x += self.encoder_attn.from_cache(self.encoder_attn_layer_norm(x), heard)
+        return self.feed_forward(x, None), (key, value)
+
+
+class Encoder(nnx.Module):
+    def __init__(self, arch: Architecture, execution: Execution, key: jax.Array) -> None:
+        own_key, layers_key = jax.random.split(key)
+        init, width = Initializer(own_key, arch.init_std), arch.d_model
+        self.arch, self.execution = arch, execution
+        self.conv1 = Convolution((3, arch.num_mel_bins, width), (None, None, "mlp"), init, stride=1)
+        self.conv2 = Convolution((3, width, width), (None, "mlp", "embed"), init, stride=2)
+        self.embed_positions = Table(parameter(_sinusoids(arch.max_source_positions, width), (None, "embed")))
+        self.layers = stack_layers(functools.partial(EncoderLayer, arch), arch.encoder_layers, layers_key)
+        self.layer_norm = LayerNorm(width)
+
+    def __call__(self, features: jax.Array, keys: Keys | None) -> jax.Array:
+        """[batch, frames, mel_bins] to [batch, frames / 2, width]."""
+        gelu = ACTIVATIONS["gelu"]
+        x = gelu(constrain(self.conv1(features.astype(self.execution.dtype)), ("batch", None, "mlp")))
+        x = gelu(constrain(self.conv2(x), HIDDEN))
+        x = constrain(x + self.embed_positions.embedding[...].astype(x.dtype), HIDDEN)
+        x = dropout(x, self.arch.dropout, fold(keys, 0))
+        x = run_layers(
+            self.layers, x, keys=fold(keys, 1), layerdrop=self.arch.encoder_layerdrop, execution=self.execution
+        )
+        return self.layer_norm(x)
+
+
+class Decoder(nnx.Module):
+    def __init__(self, arch: Architecture, execution: Execution, key: jax.Array) -> None:
+        own_key, layers_key = jax.random.split(key)
+        init, width = Initializer(own_key, arch.init_std), arch.d_model
+        self.arch, self.execution = arch, execution
+        self.embed_tokens = Table(init((arch.padded_vocab_size, width), ("vocab", "embed")))
+        self.embed_positions = Table(init((arch.max_target_positions, width), (None, "embed")))
+        self.layers = stack_layers(functools.partial(DecoderLayer, arch), arch.decoder_layers, layers_key)
+        self.layer_norm = LayerNorm(width)
+        self.proj_out = (
+            None if arch.tie_word_embeddings else Table(init((arch.padded_vocab_size, width), ("vocab", "embed")))
+        )
+
+    def __call__(self, tokens: jax.Array, encoded: jax.Array, keys: Keys | None) -> jax.Array:
+        """[batch, length] tokens to the logits of the token after each."""
+        x = dropout(self.embed(tokens, 0), self.arch.dropout, fold(keys, 0))
+        x = run_layers(
+            self.layers, x, encoded, keys=fold(keys, 1), layerdrop=self.arch.decoder_layerdrop, execution=self.execution
+        )
+        return self.logits(x)
+
+    def embed(self, tokens: jax.Array, first_position: int | jax.Array) -> jax.Array:
+        table = constrain(self.embed_tokens.embedding[...], ("vocab", None))
+        positions = jax.lax.dynamic_slice_in_dim(self.embed_positions.embedding[...], first_position, tokens.shape[1])
+        return constrain((constrain(table[tokens], HIDDEN) + positions).astype(self.execution.dtype), HIDDEN)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """Float32 [batch, length, padded vocabulary]. Callers must ignore the padding."""
+        table = (self.proj_out or self.embed_tokens).embedding[...].astype(x.dtype)
+        logits = jnp.einsum("bld,vd->blv", self.layer_norm(x), table, preferred_element_type=jnp.float32)
+        return constrain(logits, ("batch", None, "vocab"))
+
+
+class Whisper(nnx.Module):
+    def __init__(self, arch: Architecture, execution: Execution, key: jax.Array) -> None:
+        encoder_key, decoder_key = jax.random.split(key)
+        self.encoder = Encoder(arch, execution, encoder_key)
+        self.decoder = Decoder(arch, execution, decoder_key)
+
+    def encode(self, features: jax.Array, keys: Keys | None = None) -> jax.Array:
+        return self.encoder(features, fold(keys, 0))
+
+    def decode(self, tokens: jax.Array, encoded: jax.Array, keys: Keys | None = None) -> jax.Array:
+        return self.decoder(tokens, encoded, fold(keys, 1))
+
+
+class CachedDecoder(NamedTuple):
+    """Decodes one position at a time. Layers are unstacked once here, as slicing them at each step copies them."""
+
+    decoder: Decoder
+    layers: list[DecoderLayer]
+    heard: list[KeysAndValues]
+
+    @classmethod
+    def listening_to(cls, encoded: jax.Array, network: Whisper) -> "CachedDecoder":
+        layers = unstack_layers(network.decoder.layers)
+        return cls(network.decoder, layers, [layer.encoder_attn.keys_and_values(encoded) for layer in layers])
+
+    def empty_cache(self, length: int) -> list[KeysAndValues]:
+        key = self.heard[0][0]
+        batch, heads, _, depth = key.shape
+        empty = constrain(jnp.zeros((batch, heads, length, depth), key.dtype), ("batch", "heads", None, None))
+        return [(empty, empty) for _ in self.layers]
+
+    def step(
+        self, tokens: jax.Array, position: jax.Array, cache: list[KeysAndValues]
+    ) -> tuple[jax.Array, list[KeysAndValues]]:
+        """The logits that follow `tokens`, which are [batch] and stand at `position`, and the cache with them in it."""
+        x, updated = self.decoder.embed(tokens[:, None], position), []
+        for layer, written, heard in zip(self.layers, cache, self.heard, strict=True):
+            x, written = layer.step(x, position, written, heard)
+            updated.append(written)
+        return self.decoder.logits(x)[:, 0], updated
+
+
+def _sinusoids(length: int, width: int) -> jax.Array:
+    rates = jnp.exp(-math.log(10_000) * jnp.linspace(0, 1, width // 2))
+    angles = jnp.arange(length)[:, None] * rates
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
