@@ -46,4 +46,6 @@ def greedy_search(
         token = jnp.where(settled, search.tokens[:, position], best)
         return _Search(position, search.tokens.at[:, position].set(token), search.ended | (token == rules.end), cache)
 
-    return jax.lax.while_loop(unfinished, extend, _Search(jnp.int32(0), tokens, ~active, cache)).tokens[:, prefix_length:]
+    return jax.lax.while_loop(unfinished, extend, _Search(jnp.int32(0), tokens, ~active, cache)).tokens[
+        :, prefix_length:
+    ]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from spmd_asr import settings, storage
+from spmd_asr import settings
 from spmd_asr.errors import InputError
 
 CONFIG = "config.json"
@@ -39,24 +38,25 @@ class ModelFiles:
     name: str
     paths: Mapping[str, Path]
 
-    @classmethod
-    def in_folder(cls, folder: Path, name: str) -> "ModelFiles":
-        return cls(name, _present(folder, _SMALL_FILES))
-
     def json(self, file: str) -> dict[str, Any]:
         """A JSON file's content; empty if the model has no such file."""
         return _read_json(self.paths[file]) if file in self.paths else {}
 
-    def copy_to(self, folder: Path) -> None:
-        with storage.staged_folder(folder) as staged:
-            for file, path in self.paths.items():
-                shutil.copyfile(path, staged / file)
+    @property
+    def language(self) -> str | None:
+        """The language that the model decodes in when none is named."""
+        language = self.json(GENERATION_CONFIG).get("language")
+        return language if isinstance(language, str) else None
 
 
-def find_files(model: settings.Model, folder: Path | None = None) -> ModelFiles:
-    """The files of `model.name` (or of `folder`, if they lie there), and those that settings take from elsewhere."""
+def files_in(folder: Path, name: str) -> ModelFiles:
+    return ModelFiles(name, _present(folder, _SMALL_FILES))
+
+
+def find_files(model: settings.Model) -> ModelFiles:
+    """The files of `model.name`, and those that settings take from elsewhere."""
     name = settings.required(model.name, "--model", "Model.name")
-    paths = _present(folder or _fetch(name, _SMALL_FILES, model.revision, model.cache_dir), _SMALL_FILES)
+    paths = _present(_fetch(name, _SMALL_FILES, model.revision, model.cache_dir), _SMALL_FILES)
     for source, files in (
         (model.config, (CONFIG,)),
         (model.tokenizer, TOKENIZER_FILES),

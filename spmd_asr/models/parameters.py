@@ -30,6 +30,9 @@ class ParameterSpec:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def size_per_device(self, mesh: Mesh) -> int:
+        return math.prod(partitioning.sharding(mesh, self.axes).shard_shape(self.shape))
+
     @property
     def decays(self) -> bool:
         """Matrices get weight decay; biases and norms, which are one vector a layer, do not."""

@@ -1,0 +1,1 @@
+"""The `spmd-asr` command: flags and gin in, an exit status out."""

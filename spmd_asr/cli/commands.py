@@ -1,0 +1,49 @@
+"""Each command: from parsed arguments to its job."""
+
+import argparse
+from pathlib import Path
+
+from spmd_asr.cli.bindings import load_settings, render_config
+from spmd_asr.cli.flags import flag_bindings
+from spmd_asr.reporting.metrics_file import read_metrics
+from spmd_asr.reporting.progress import format_results
+from spmd_asr.settings import Settings, required
+from spmd_asr.training.evaluate import evaluate
+from spmd_asr.training.export import export
+from spmd_asr.training.train import train
+from spmd_asr.training.workdir import Workdir
+
+DEMO_CORPUS = Path(__file__).resolve().parents[1] / "demo_corpus"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    files, values = arguments.gin_file, flag_bindings(vars(arguments))
+    if arguments.command == "demo":
+        files = ["recipes/demo.gin", *files]
+        values |= {"Data.train": str(DEMO_CORPUS / "train.jsonl"), "Data.eval": str(DEMO_CORPUS / "test.jsonl")}
+    settings = load_settings(files, arguments.gin_param, values)
+    match arguments.command:
+        case "demo":
+            _demo(settings)
+        case "train":
+            train(settings, render_config)
+        case "evaluate":
+            outcome = evaluate(settings, arguments.output)
+            print(format_results(outcome.name, outcome.results))
+        case "export":
+            export(_workdir(settings), settings.model.step, arguments.output, settings.mesh)
+
+
+def _demo(settings: Settings) -> None:
+    train(settings, render_config)
+    workdir = _workdir(settings)
+    scores = {line["step"]: line["eval/test/wer"] for line in read_metrics(workdir.metrics) if "eval/test/wer" in line}
+    print("Synthetic speech about medicines, scored on sentences that training never saw.")
+    if 0 in scores:
+        print(f"WER before: {scores[0]:.1f}%")
+    print(f"WER after:  {scores[max(scores)]:.1f}%")
+    print(f"The model is in {workdir.export}, and its transcripts are in {workdir.predictions}.")
+
+
+def _workdir(settings: Settings) -> Workdir:
+    return Workdir(required(settings.run.workdir, "--workdir", "Run.workdir"))

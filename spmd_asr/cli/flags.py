@@ -1,0 +1,90 @@
+"""The command line. Most flags are short forms of gin bindings."""
+
+import argparse
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from spmd_asr.errors import InputError
+
+_MESH_EXAMPLE = "data=1,fsdp=2,tensor=2"
+
+
+def _mesh(text: str) -> dict[str, int]:
+    with contextlib.suppress(ValueError):
+        pairs = [part.split("=") for part in text.split(",")]
+        sizes = {axis.strip(): int(size) for axis, size in pairs}
+        if len(sizes) == len(pairs) and sizes.keys() <= {"data", "fsdp", "tensor"}:
+            return sizes
+    raise argparse.ArgumentTypeError(f"{text!r} is not a mesh. Name each axis at most once, as in {_MESH_EXAMPLE}")
+
+
+def _step(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+# Flag: (binding, argparse options).
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--model": ("Model.name", {"help": "Hub name, model folder or workdir"}),
+    "--step": ("Model.step", {"type": _step, "metavar": "N|best", "help": "a workdir's checkpoint; default the last"}),
+    "--train-data": ("Data.train", {"help": "training manifest"}),
+    "--eval-data": ("Data.eval", {"help": "validation manifest"}),
+    "--data": ("Data.eval", {"help": "manifest to score"}),
+    "--workdir": ("Run.workdir", {"help": "folder of the run"}),
+    "--steps": ("Run.steps", {"type": int, "help": "updates in all"}),
+    "--batch-size": ("Run.batch_size", {"type": int, "help": "rows at once, over all devices"}),
+    "--learning-rate": ("Optimizer.learning_rate", {"type": float, "help": "peak rate"}),
+    "--language": ("Targets.language", {"help": "code, name or locale, for rows that name none"}),
+    "--dropout": ("Model.dropout", {"type": float, "help": "dropout rate"}),
+    "--mesh": ("Mesh", {"type": _mesh, "metavar": "AXES", "help": f"such as {_MESH_EXAMPLE}"}),
+    "--save-every": ("Checkpoints.every", {"type": int, "help": "steps between checkpoints"}),
+    "--log-every": ("Run.log_every", {"type": int, "help": "steps between lines of metrics"}),
+    "--pack": ("Packing.enabled", {"action": argparse.BooleanOptionalAction, "help": "join short clips into rows"}),
+}
+_TUNING = "--workdir --steps --batch-size --learning-rate --dropout --mesh --save-every --log-every --pack"
+_COMMANDS = {
+    "demo": ("Fine-tune whisper-tiny on the bundled synthetic corpus, and print WER before and after.", _TUNING),
+    "train": (
+        "Train, or carry on from the workdir's last checkpoint.",
+        f"--model --train-data --eval-data --language {_TUNING}",
+    ),
+    "evaluate": (
+        "Score a model, and write results.json and predictions.jsonl.",
+        "--model --step --data --language --batch-size --mesh",
+    ),
+    "export": ("Write a checkpoint as a Hugging Face model folder.", "--workdir --step --mesh"),
+}
+_REBOUND = {("evaluate", "--batch-size"): "Evaluation.batch_size"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a flag added later would break scripts that use them.
+    parser = _Parser(prog="spmd-asr", description="Fine-tune speech recognisers with JAX.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (purpose, flags) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        for flag in flags.split():
+            binding, options = _FLAGS[flag]
+            binding = _REBOUND.get((name, flag), binding)
+            shown = {"metavar": flag.rpartition("-")[2].upper()} if "action" not in options else {}
+            command.add_argument(flag, dest=binding, **shown | options | {"help": f"{options['help']} ({binding})"})
+        if name in ("evaluate", "export"):
+            command.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="where to write")
+        repeatable: dict[str, Any] = {"action": "append", "default": []}
+        command.add_argument("--gin_file", metavar="FILE", help="a path or a shipped file; repeatable", **repeatable)
+        command.add_argument("--gin_param", metavar="BINDING", help="'Name.field=value'; repeatable", **repeatable)
+    return parser
+
+
+def flag_bindings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The bindings that the given flags stand for. `--mesh` replaces the whole mesh of a gin file."""
+    values = {name: value for name, value in arguments.items() if "." in name and value is not None}
+    if mesh := arguments.get("Mesh"):
+        values |= {f"Mesh.{axis}": mesh.get(axis) for axis in ("data", "fsdp", "tensor")}
+    return values

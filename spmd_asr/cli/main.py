@@ -1,0 +1,45 @@
+"""The entry point of `spmd-asr`."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from spmd_asr.cli.flags import make_parser
+from spmd_asr.errors import PreemptedError, StopError
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    _set_up_logging()
+    try:
+        arguments = make_parser().parse_args(argv)
+        from spmd_asr.cli import commands  # JAX takes seconds to import, and --help should not wait for it
+
+        commands.run(arguments)
+    except StopError as stop:
+        print(f"spmd-asr: {'' if isinstance(stop, PreemptedError) else 'error: '}{stop}", file=sys.stderr)
+        return stop.exit_status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each record, because a progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        sys.stderr.write(f"{prefix}{self.format(record)}\n")
+
+
+def _set_up_logging() -> None:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it warns that PyTorch is not installed
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logger = logging.getLogger("spmd_asr")
+    logger.handlers, logger.propagate = [_StandardError()], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""A family joins a model to its rows, its loss and its decoder."""

@@ -1,0 +1,61 @@
+"""All that training, evaluation and export know about a model."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.input_pipeline.rows import RowFormat
+from spmd_asr.models.dropout import Keys
+from spmd_asr.models.files import ModelFiles
+from spmd_asr.models.parameters import ParameterSpec, Params, Shapes
+
+
+class Family(Protocol):
+    @property
+    def files(self) -> ModelFiles: ...
+
+    @property
+    def rows(self) -> RowFormat: ...
+
+    @property
+    def parameters(self) -> Mapping[str, ParameterSpec]: ...
+
+    @property
+    def axis_sizes(self) -> Mapping[str, Iterable[int]]:
+        """For each logical axis, the sizes that its split must divide."""
+        ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def forward_flops(self, bucket: int) -> int:
+        """For one row."""
+        ...
+
+    def initial_params(self, shapes: Shapes, seed: int) -> Params:
+        """The pretrained or random weights, sharded as `shapes` say."""
+        ...
+
+    def loss_sum(self, params: Params, batch: Batch, keys: Keys | None) -> jax.Array:
+        """The training loss, summed over the batch's `loss_count` terms."""
+        ...
+
+    def predict(self, params: Params, batch: Batch, max_new_tokens: int | None) -> tuple[jax.Array, jax.Array]:
+        """Each row's summed loss, and its decoded ids."""
+        ...
+
+    def to_text(self, ids: np.ndarray) -> str: ...
+
+    def spoken_text(self, transcript: str) -> str:
+        """A transcript without the model's markup, for scoring."""
+        ...
+
+    def write_configs(self, folder: Path, language: str | None) -> None:
+        """Configs and tokenizer as Transformers loads them. `language` becomes the model's default."""
+        ...
+
+    def write_weights(self, folder: Path, params: Params) -> None: ...

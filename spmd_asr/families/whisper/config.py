@@ -1,0 +1,80 @@
+"""Joins a checkpoint's config with the user's settings."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from spmd_asr import settings
+from spmd_asr.errors import InputError, did_you_mean
+from spmd_asr.models.files import CONFIG, PREPROCESSOR_CONFIG, ModelFiles
+from spmd_asr.models.stack import Execution
+from spmd_asr.models.whisper.architecture import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, Architecture
+
+_RATES = ("dropout", "attention_dropout", "activation_dropout", "encoder_layerdrop", "decoder_layerdrop")
+_SINUSOIDS = "encoder.embed_positions."
+_PARTS = {
+    "encoder": "encoder.",
+    "convolutions": "encoder.conv",
+    "decoder": "decoder.",
+    "token_embedding": "decoder.embed_tokens.",
+    "decoder_positions": "decoder.embed_positions.",
+}
+_LARGEST_WITHOUT_REMAT = 6 * 512  # encoder layers times width, of whisper-base
+
+
+def architecture(files: ModelFiles, model: settings.Model) -> Architecture:
+    known = [field.name for field in dataclasses.fields(Architecture)]
+    for key in model.config_overrides:
+        if key not in known:
+            hint = did_you_mean(key, known) or f" Choose from: {', '.join(known)}."
+            raise InputError(f"Model.config_overrides has the unknown key {key!r}.{hint}")
+    rates = {name: rate for name in _RATES if (rate := getattr(model, name)) is not None}
+    try:
+        arch = Architecture.from_config(files.json(CONFIG) | model.config_overrides | rates)
+    except InputError as error:
+        raise InputError(f"In the config of {files.name}: {str(error).removeprefix('Architecture.')}") from error
+    _check_features(files, arch, model)
+    return arch
+
+
+def execution(arch: Architecture, model: settings.Model) -> Execution:
+    small = arch.encoder_layers * arch.d_model <= _LARGEST_WITHOUT_REMAT
+    remat = model.remat if model.remat != "auto" else "none" if small else "attention"
+    return Execution(model.dtype if model.dtype != "auto" else _fastest_safe_dtype(), remat, model.scan_layers)
+
+
+def trainable(model: settings.Model) -> Callable[[str], bool]:
+    frozen = (_SINUSOIDS, *(_PARTS[part] for part in model.freeze))
+    return lambda name: not name.startswith(frozen)
+
+
+def feature_settings(arch: Architecture) -> dict[str, Any]:
+    """How features are computed here, under the names of `preprocessor_config.json`."""
+    return {
+        "feature_size": arch.num_mel_bins,
+        "sampling_rate": SAMPLE_RATE,
+        "hop_length": HOP_SAMPLES,
+        "n_fft": FFT_SAMPLES,
+        "chunk_length": -(-arch.window_samples // SAMPLE_RATE),
+    }
+
+
+def _check_features(files: ModelFiles, arch: Architecture, model: settings.Model) -> None:
+    if {"num_mel_bins", "max_source_positions"} & model.config_overrides.keys():
+        return
+    stored = files.json(PREPROCESSOR_CONFIG)
+    for key, value in feature_settings(arch).items():
+        if stored.get(key, value) != value:
+            raise InputError(
+                f"{files.paths[PREPROCESSOR_CONFIG]} has {key} = {stored[key]}, but the model needs {value}. "
+                "Set Model.feature_extractor to a model with the same features."
+            )
+
+
+def _fastest_safe_dtype() -> str:
+    device = jax.devices()[0]
+    # NVIDIA GPUs have bfloat16 from compute capability 8.0 on.
+    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return "bfloat16" if device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8) else "float32"

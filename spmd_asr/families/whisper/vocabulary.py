@@ -1,0 +1,72 @@
+"""A checkpoint's tokenizer: plain text in and out, and its special tokens by name."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+
+import tokenizers
+
+from spmd_asr.errors import InputError
+from spmd_asr.models.files import GENERATION_CONFIG, ModelFiles
+
+_LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+_FIRST_MULTILINGUAL_SIZE = 51865
+
+
+class Vocabulary:
+    def __init__(self, files: ModelFiles, size: int) -> None:
+        self._name = files.name
+        definition = _tokenizer_definition(files)
+        self._special = {token["content"]: token["id"] for token in definition["added_tokens"]}
+        # Without its added tokens, the tokenizer reads a literal "<|endoftext|>" as the text that it is.
+        plain = definition | {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        plain["model"]["dropout"] = None
+        serialised = json.dumps(plain)
+        self._tokenizer = tokenizers.Tokenizer.from_str(serialised)
+
+        self.end = self.special("<|endoftext|>")
+        self.start = self.special("<|startoftranscript|>")
+        self.no_timestamps = self.special("<|notimestamps|>")
+        self.first_timestamp = self.no_timestamps + 1  # older tokenizers do not list the timestamps
+        self.no_speech = self.special("<|nospeech|>" if "<|nospeech|>" in self._special else "<|nocaptions|>")
+        if self.no_timestamps >= size or max(self._special.values()) >= size:
+            raise InputError(
+                f"The tokenizer of {files.name} has ids up to {max(self._special.values())}, but the model has only "
+                f"{size} tokens. Use the model's own tokenizer."
+            )
+
+        generation = files.json(GENERATION_CONFIG)
+        # English-only tokenizers list language tokens too, but their models never saw them.
+        self.multilingual: bool = generation.get("is_multilingual", size != _FIRST_MULTILINGUAL_SIZE - 1)
+        tokens = self._special | generation.get("lang_to_id", {})  # an export lists its aliases there
+        self.languages = {match[1]: id_ for token, id_ in tokens.items() if (match := _LANGUAGE_TOKEN.fullmatch(token))}
+        self.fingerprint = hashlib.sha256(repr((serialised, self._special, self.multilingual)).encode()).hexdigest()
+
+    def special(self, token: str) -> int:
+        if token not in self._special:
+            raise InputError(f"The tokenizer of {self._name} has no {token}. Set Model.tokenizer to a Whisper's.")
+        return int(self._special[token])
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self.end])).strip()
+
+
+def _tokenizer_definition(files: ModelFiles) -> dict:
+    if "tokenizer.json" in files.paths:
+        definition = files.json("tokenizer.json")
+        if not {"model", "added_tokens"} <= definition.keys():
+            raise InputError(f"{files.paths['tokenizer.json']} is not a tokenizer. Download the model again.")
+        return definition
+    if not {"vocab.json", "merges.txt"} <= files.paths.keys():
+        raise InputError(
+            f"{files.name} has no tokenizer. Name a model that has the right one, as in "
+            "Model.tokenizer = 'openai/whisper-small'."
+        )
+    from transformers import WhisperTokenizer  # slow to import, and needed for this older layout alone
+
+    tokenizer = WhisperTokenizer.from_pretrained(files.paths["vocab.json"].parent)
+    return dict(json.loads(tokenizer.backend_tokenizer.to_str()))

@@ -1,0 +1,1 @@
+"""Manifest -> index -> plan of global batches -> rows -> sharded arrays."""

@@ -1,0 +1,1 @@
+"""What a run tells people: progress, metrics, summaries and the model card."""

@@ -1,0 +1,86 @@
+"""Progress on standard error: bars on a terminal, and plain lines anywhere else."""
+
+import collections
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
+log = logging.getLogger(__name__)
+
+_RECENT_STEPS = 20
+_SECONDS_BETWEEN_DECODING_LINES = 60
+
+
+class Display:
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(stderr=True, force_terminal=sys.stderr.isatty())
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[note]}"),
+        )
+        self._bars = Progress(*columns, console=self._console, redirect_stdout=False, refresh_per_second=2)
+        self._tasks: dict[str, TaskID] = {}
+        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=_RECENT_STEPS)
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def stepped(self, step: int, steps: int, loss: float | None, seconds: float, audio_seconds: float) -> None:
+        self._recent.append((seconds, audio_seconds))
+        self._update("training", step, steps, self._status(steps - step, loss))
+
+    def logged(self, step: int, steps: int, metrics: Mapping[str, Any]) -> None:
+        if not self._console.is_terminal:
+            log.info("step %d/%d  %s", step, steps, self._status(steps - step, metrics["train/loss"]))
+
+    def evaluated(self, done: int, total: int) -> None:
+        self._update("decoding", done, total, "")
+        if done == total:
+            self._bars.remove_task(self._tasks.pop("decoding"))
+        elif not self._console.is_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_DECODING_LINES:
+            self._last_line = time.monotonic()
+            log.info("decoded %d/%d", done, total)
+
+    def scored(self, name: str, step: int, results: Mapping[str, Any]) -> None:
+        log.info("step %d  %s", step, format_results(name, results))
+
+    def _status(self, remaining: int, loss: float | None) -> str:
+        status = f"loss {_number(loss, 4)}"
+        if not self._recent:
+            return status
+        # The first step holds the compile, so it stops counting as soon as there is another.
+        recent = list(self._recent)[1:] or list(self._recent)
+        seconds, audio_seconds = map(sum, zip(*recent, strict=True))
+        per_step = seconds / len(recent)
+        eta = datetime.timedelta(seconds=round(per_step * remaining))
+        return f"{status}  {per_step:.2f} s/step  {audio_seconds / seconds:.0f}x real time  ETA {eta}"
+
+    def _update(self, name: str, done: int, total: int, note: str) -> None:
+        if name not in self._tasks:
+            self._tasks[name] = self._bars.add_task(name, note=note)
+        self._bars.update(self._tasks[name], completed=done, total=total, note=note)
+
+
+def format_results(name: str, results: Mapping[str, Any]) -> str:
+    scores = f"WER {_number(results['wer'], 2)}  CER {_number(results['cer'], 2)}  loss {_number(results['loss'], 4)}"
+    notes = {"examples": "examples", "unreadable": "unreadable and not scored", "windowed": "decoded in windows"}
+    return f"{name}: {scores}  ({', '.join(f'{results[key]} {note}' for key, note in notes.items() if results[key])})"
+
+
+def _number(value: float | None, places: int) -> str:
+    return "n/a" if value is None else f"{value:.{places}f}"

@@ -1,0 +1,45 @@
+"""What a run is about to do, logged when it starts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+
+from jax.sharding import Mesh
+
+from spmd_asr import partitioning, settings
+from spmd_asr.families.family import Family
+from spmd_asr.input_pipeline.index import Index
+from spmd_asr.input_pipeline.plan import Plan
+from spmd_asr.models.parameters import ParameterSpec
+
+log = logging.getLogger(__name__)
+
+
+def log_summary(family: Family, mesh: Mesh, index: Index, plan: Plan, run: settings.Run, warmup_steps: int) -> None:
+    flops = ", ".join(f"{3 * family.forward_flops(size) / 1e9:,.1f} at {size}" for size in family.rows.limits.buckets)
+    languages = ", ".join(language for language, _ in index.languages().most_common())
+    lines = [
+        *parameter_table(family.parameters, mesh),
+        f"GFLOPs for a row, forward and backward, by target tokens: {flops}",
+        f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind}, {partitioning.mesh_shape(mesh)}, {family.dtype}",
+        f"Data: {len(index.kept):,} clips, {index.kept_seconds / 3600:,.2f} hours ({languages})",
+        f"Run: {run.steps:,} steps of {plan.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
+    ]
+    log.info("\n".join(lines))
+    if warmup_steps >= (run.steps or 0):
+        log.warning(
+            "The warm-up of %d steps lasts the whole run. Consider lowering Optimizer.warmup_steps.", warmup_steps
+        )
+
+
+def parameter_table(specs: Mapping[str, ParameterSpec], mesh: Mesh) -> list[str]:
+    """A line for each part of the model, and their total."""
+    parts: dict[str, list[ParameterSpec]] = defaultdict(list)
+    for name, spec in specs.items():
+        parts[".".join(name.split(".")[:2])].append(spec)
+    lines = [f"{'Part':<26}{'Parameters':>15}{'Trainable':>15}{'MiB a device':>14}"]
+    for part, members in (*parts.items(), ("total", list(specs.values()))):
+        size, trainable = sum(spec.size for spec in members), sum(spec.size for spec in members if spec.trainable)
+        held = sum(spec.size_per_device(mesh) for spec in members)
+        lines.append(f"{part:<26}{size:>15,}{trainable:>15,}{4 * held / 2**20:>14,.1f}")
+    return lines

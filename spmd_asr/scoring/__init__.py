@@ -1,0 +1,1 @@
+"""Text normalisers and error rates."""

@@ -1,0 +1,159 @@
+"""Orbax checkpoints. A step's folder holds `params`, `optimizer` and a JSON `record` with their checksums."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import orbax.checkpoint as ocp
+
+from spmd_asr.errors import InputError
+from spmd_asr.models.parameters import Params, Shapes
+from spmd_asr.training.checksums import checksums
+from spmd_asr.training.history import History
+from spmd_asr.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+T = TypeVar("T")
+
+
+class DamagedCheckpointError(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The part of a checkpoint that is not arrays."""
+
+    history: History
+    run: dict[str, Any]  # what the run is: see resume.py
+    checksums: dict[str, dict[str, int]]
+
+
+class CheckpointWriter:
+    """Saves in the background. `protected` names steps to keep however old they are."""
+
+    def __init__(self, folder: Path, keep: int | None, protected: Callable[[], Collection[int]]) -> None:
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=_LatestAndProtected(keep, protected), cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    def save(self, state: TrainState, history: History, run: dict[str, Any]) -> None:
+        """Returns once the arrays are copied off the devices."""
+        items = _items(state)
+        record = dataclasses.asdict(Record(history, run, {item: checksums(arrays) for item, arrays in items.items()}))
+        sealed = {"format_version": FORMAT_VERSION, "sha256": _digest(record), **record}
+        arrays = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}
+        self._manager.save(
+            history.step, args=ocp.args.Composite(record=ocp.args.JsonSave(sealed), **arrays), force=True
+        )
+
+    def close(self) -> None:
+        """Waits for the save in progress."""
+        self._manager.close()
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Newest first. Unfinished saves have other names."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted((int(name) for name in names if name.isascii() and name.isdigit()), reverse=True)
+
+
+def newest_readable(folder: Path, steps: Sequence[int], read: Callable[[Path], T]) -> T:
+    """`read` of the first of `steps` that is not damaged."""
+    faults = []
+    for step in steps:
+        try:
+            result = read(folder / str(step))
+        except DamagedCheckpointError as error:
+            faults.append(f"step {step}: {error}")
+        else:
+            if faults:
+                log.warning(
+                    "Falling back to step %d past damaged checkpoints in %s (%s).", step, folder, "; ".join(faults)
+                )
+            return result
+    raise InputError(
+        f"No usable checkpoint in {folder} ({'; '.join(faults)}). Nothing was changed. "
+        "Restore one from a copy, choose another step, or start again in a new workdir."
+    )
+
+
+def read_record(checkpoint: Path) -> Record:
+    try:
+        stored = json.loads((checkpoint / "record" / "metadata").read_bytes())
+        version, digest = stored.pop("format_version"), stored.pop("sha256")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{checkpoint} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade spmd-asr."
+            )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedCheckpointError("its record is missing or cut") from error
+    if digest != _digest(stored):
+        raise DamagedCheckpointError("its record fails its checksum")
+    return Record(**stored | {"history": History.from_json(stored["history"])})
+
+
+def read_params(checkpoint: Path, shapes: Shapes) -> Params:
+    return _read_item(checkpoint, "params", shapes, read_record(checkpoint))
+
+
+def read_state(checkpoint: Path, abstract: TrainState) -> tuple[TrainState, Record]:
+    """Sharded as `abstract` says, whatever mesh wrote it."""
+    record = read_record(checkpoint)
+    wanted = _items(abstract)
+    params, rest = (_read_item(checkpoint, item, shapes, record) for item, shapes in wanted.items())
+    structure = jax.tree.structure(abstract._replace(params={}))
+    state: TrainState = jax.tree.unflatten(structure, [rest[name] for name in wanted["optimizer"]])
+    return state._replace(params=params), record
+
+
+def _items(state: TrainState) -> dict[str, dict[str, Any]]:
+    """Flat dicts, so that reading a checkpoint needs none of the classes that wrote it."""
+    rest = jax.tree.leaves_with_path(state._replace(params={}))
+    named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in rest}
+    return {"params": state.params, "optimizer": named}
+
+
+def _read_item(checkpoint: Path, item: str, shapes: Shapes, record: Record) -> Params:
+    expected = record.checksums[item]
+    if differing := sorted(expected.keys() ^ shapes.keys()):
+        raise InputError(
+            f"The {item} in {checkpoint} do not fit these settings, starting with {differing[0]}. "
+            f"Use the settings in {checkpoint.parent.parent / 'config.gin'}."
+        )
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            arrays: Params = checkpointer.restore((checkpoint / item).resolve(), shapes)
+    except Exception as error:  # Orbax raises a bare Exception for cut data
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        raise DamagedCheckpointError(f"cannot read its {item} ({str(error).partition(chr(10))[0][:200]})") from error
+    if wrong := [name for name, value in checksums(arrays).items() if value != expected[name]]:
+        raise DamagedCheckpointError(f"{wrong[0]} fails its checksum")
+    return arrays
+
+
+def _digest(record: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+@dataclasses.dataclass
+class _LatestAndProtected:
+    """An Orbax preservation policy. Orbax's own for the best step needs the score before the save."""
+
+    keep: int | None
+    protected: Callable[[], Collection[int]]
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = sorted(checkpoint.step for checkpoint in checkpoints)
+        kept = {*(steps[-self.keep :] if self.keep else steps), *self.protected()}
+        return [checkpoint.step in kept for checkpoint in checkpoints]

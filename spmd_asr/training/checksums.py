@@ -1,0 +1,32 @@
+"""Checksums of sharded arrays, since Orbax loads flipped bits without complaint."""
+
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+_ODD_MULTIPLIER = 0x9E3779B1
+
+
+def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
+    """Made on the devices, and the same under any sharding."""
+    return {name: int(value) for name, value in jax.device_get(_checksums(dict(arrays))).items()}
+
+
+@jax.jit
+def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: _checksum(array) for name, array in arrays.items()}
+
+
+def _checksum(array: jax.Array) -> jax.Array:
+    """A wrapping sum of the bits, each word times an odd number of its position, so any one flipped bit shows."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+    position = jnp.zeros(array.shape, jnp.uint32)
+    for axis in range(array.ndim):
+        stride = jnp.uint32(math.prod(array.shape[axis + 1 :]) % 2**32)
+        position += stride * jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+    return (array.astype(jnp.uint32) * ((2 * position + 1) * jnp.uint32(_ODD_MULTIPLIER))).sum(dtype=jnp.uint32)

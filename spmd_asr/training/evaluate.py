@@ -1,0 +1,33 @@
+"""The `evaluate` job."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+
+from spmd_asr import storage
+from spmd_asr.families.registry import make_family
+from spmd_asr.input_pipeline.index import load_index
+from spmd_asr.reporting.progress import Display
+from spmd_asr.settings import Settings, required
+from spmd_asr.training.compilation_cache import use_compilation_cache
+from spmd_asr.training.evaluator import Evaluator, Outcome
+from spmd_asr.training.source import mesh_for, open_source
+
+
+def evaluate(settings: Settings, output: Path) -> Outcome:
+    """Writes `results.json` and `predictions.jsonl` in `output`."""
+    manifest = Path(required(settings.data.eval, "--data", "Data.eval"))
+    source = open_source(settings.model)
+    targets = dataclasses.replace(settings.targets, language=settings.targets.language or source.files.language)
+    family = make_family(source.files, settings.model, targets)
+    mesh = mesh_for(family, settings.mesh, jax.device_count())
+    index = load_index(manifest, family.rows, settings.data)
+    evaluator = Evaluator(family, index, mesh, settings.evaluation, settings.data)
+    storage.make_folder(output)
+    use_compilation_cache(settings.run.compilation_cache)
+    with jax.set_mesh(mesh), Display() as display:
+        params, _ = source.load_params(family, mesh, settings.run.seed)
+        outcome = evaluator(params, display.evaluated)
+    outcome.write(output)
+    return outcome

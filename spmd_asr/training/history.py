@@ -1,0 +1,71 @@
+"""What the host knows of a run so far. It is saved with each checkpoint."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+from spmd_asr.input_pipeline.plan import Cursor
+from spmd_asr.training.step import StepReport
+
+
+@dataclasses.dataclass
+class Interval:
+    """Sums since the last line of metrics."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    audio_seconds: float = 0.0
+    loss_sum: float = 0.0
+    loss_count: int = 0
+
+
+@dataclasses.dataclass
+class History:
+    step: int = 0
+    cursor: Cursor = dataclasses.field(default_factory=Cursor)
+    seconds: float = 0.0  # in training steps, compiles included
+    audio_seconds: float = 0.0
+    clips: int = 0
+    unreadable: int = 0
+    skipped_steps: int = 0
+    nonfinite_in_a_row: int = 0
+    latest: dict[str, float | None] = dataclasses.field(default_factory=dict)  # of the last step alone
+    interval: Interval = dataclasses.field(default_factory=Interval)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored | {"cursor": Cursor(*stored["cursor"]), "interval": Interval(**stored["interval"])})
+
+    def add(self, report: StepReport, cursor: Cursor, seconds: float) -> None:
+        self.step, self.cursor = self.step + 1, cursor
+        self.clips += int(report.clips)
+        self.unreadable += int(report.unreadable)
+        self.skipped_steps += int(report.skipped)
+        self.nonfinite_in_a_row = self.nonfinite_in_a_row + 1 if report.nonfinite else 0
+        self.interval.steps += 1
+        for sums in (self, self.interval):
+            sums.seconds += seconds
+            sums.audio_seconds += float(report.audio_seconds)
+        if not report.skipped:
+            self.interval.loss_sum += float(report.loss_sum)
+            self.interval.loss_count += int(report.loss_count)
+        values = {name: float(getattr(report, name)) for name in ("learning_rate", "grad_norm", "loss_scale")}
+        self.latest = {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+    def close_interval(self, clips_per_epoch: int) -> dict[str, float | None]:
+        """The training metrics since the last call. The loss is None if every step was skipped."""
+        interval, self.interval = self.interval, Interval()
+        if not interval.steps:
+            return {}
+        return {
+            "train/loss": interval.loss_sum / interval.loss_count if interval.loss_count else None,
+            **{f"train/{name}": value for name, value in self.latest.items()},
+            "train/audio_seconds": self.audio_seconds,
+            "train/clips": self.clips,
+            "train/epoch": (self.clips + self.unreadable) / clips_per_epoch,
+            "train/skipped_steps": self.skipped_steps,
+            "train/unreadable_clips": self.unreadable,
+            "time/train_seconds": self.seconds,
+            "time/seconds_per_step": interval.seconds / interval.steps,
+            "time/audio_seconds_per_second": interval.audio_seconds / interval.seconds,
+        }

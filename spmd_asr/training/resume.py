@@ -1,0 +1,135 @@
+"""Decides whether a command continues the run in its workdir, and from where.
+
+A checkpoint describes its run in four parts: `model` and `data` must match for a resume, `size` holds the values
+that are resolved only once, and `restore_step` notes a rewind that is already done.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+from typing import Any
+
+from spmd_asr import settings
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.index import Index
+from spmd_asr.input_pipeline.plan import Cursor
+from spmd_asr.training import checkpoints
+from spmd_asr.training.checkpoints import DamagedCheckpointError
+from spmd_asr.training.history import History
+from spmd_asr.training.optimizer import hook_name
+from spmd_asr.training.state import TrainState
+from spmd_asr.training.workdir import Workdir
+
+log = logging.getLogger(__name__)
+
+_SOURCES = ("name", "config", "tokenizer", "feature_extractor")
+
+
+def describe_model(model: settings.Model, optimizer: settings.Optimizer) -> dict[str, Any]:
+    fields = (*_SOURCES, "revision", "step", "from_scratch", "config_overrides")
+    described = {f"Model.{field}": getattr(model, field) for field in fields}
+    described["Model.freeze"] = sorted(set(model.freeze))
+    described["Optimizer.factory"] = optimizer.factory and hook_name(optimizer.factory)
+    return described
+
+
+def describe_data(
+    index: Index, seed: int, batch_size: int, targets: settings.Targets, packing: settings.Packing
+) -> dict[str, Any]:
+    """All that decides the order and content of batches. The index covers language and task."""
+    return {
+        "Data.train": f"{len(index.kept)} clips with fingerprint {index.fingerprint}",
+        "Run.seed": seed,
+        "Run.batch_size": batch_size,
+        "Targets.buckets": sorted(set(targets.buckets)),
+        "Targets.language_aliases": targets.language_aliases,
+        **{f"Packing.{field}": value for field, value in dataclasses.asdict(packing).items()},
+    }
+
+
+class Resumption:
+    """A workdir's checkpoints. Nothing is changed until `restore` has loaded one."""
+
+    def __init__(self, workdir: Workdir, wishes: settings.Checkpoints) -> None:
+        self._workdir, self._wishes = workdir, wishes
+        self._steps = checkpoints.saved_steps(workdir.checkpoints)
+        self.run: dict[str, Any] = self._newest_run() if self._steps else {}
+        self._rewind = wishes.restore_step not in (None, self.run.get("restore_step"))
+        if self._rewind:
+            if wishes.restore_step is None or wishes.restore_step not in self._steps:
+                raise InputError(
+                    f"Checkpoints.restore_step is {wishes.restore_step}, but {workdir.checkpoints} holds the steps "
+                    f"{self._steps[::-1]}. Choose one of them, or remove the binding."
+                )
+            self._steps = [wishes.restore_step]
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+    def resolved_before(self, name: str, source: str, value: float) -> int | None:
+        """The stored `name`, if it was derived from this same `value` of the setting `source`."""
+        size = self.run.get("size", {})
+        return int(size[name]) if size.get(source) == value else None
+
+    def check_model(self, model: dict[str, Any]) -> None:
+        stored = self.run.get("model", {})
+        # A folder is recorded by its absolute path, but need no longer exist.
+        same_paths = {
+            key: stored[key]
+            for key in (f"Model.{field}" for field in _SOURCES)
+            if model[key] and stored.get(key) == os.path.abspath(model[key])
+        }
+        self._refuse(_differences(stored, model | same_paths), "")
+
+    def check_data(self, data: dict[str, Any]) -> None:
+        if not self._wishes.allow_new_data_order:
+            cure = " To carry on here with a new data order, set Checkpoints.allow_new_data_order = True."
+            self._refuse(_differences(self.run.get("data", {}), data), cure)
+
+    def restore(self, abstract: TrainState, data: dict[str, Any], steps: int) -> tuple[TrainState, History]:
+        """Loads the newest good checkpoint, and moves any after it aside."""
+        folder = self._workdir.checkpoints
+        state, record = checkpoints.newest_readable(
+            folder, self._steps, lambda at: checkpoints.read_state(at, abstract)
+        )
+        history = record.history
+        if history.step > steps:
+            raise InputError(
+                f"{self._workdir.root} is already at step {history.step}, past the {steps} asked for. "
+                "Ask for more steps, or go back with Checkpoints.restore_step."
+            )
+        if self._rewind and self._workdir.metrics.exists():
+            self._workdir.keep_copy(self._workdir.metrics)
+        for step in checkpoints.saved_steps(folder):
+            if step > history.step:
+                self._workdir.set_aside(folder / str(step))
+        log.info("Resuming from step %d.", history.step)
+        if _differences(record.run["data"], data):
+            log.warning("The data order has changed, and starts from its beginning.")
+            history.cursor = Cursor()
+        return state, history
+
+    def _newest_run(self) -> dict[str, Any]:
+        for step in self._steps:
+            try:
+                return checkpoints.read_record(self._workdir.checkpoints / str(step)).run
+            except DamagedCheckpointError:
+                continue  # `restore` reports it
+        return {}
+
+    def _refuse(self, differences: list[str], further_cure: str) -> None:
+        if differences:
+            root = self._workdir.root
+            raise InputError(
+                f"These settings contradict the run in {root}:\n{''.join(differences)}"
+                f"To resume it, use the settings in {self._workdir.config}. To start a new run from its weights, "
+                f"give --model {root} and another --workdir.{further_cure}"
+            )
+
+
+def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    wanted = json.loads(json.dumps(wanted))
+    return [
+        f"  {key}: {value!r} there, {wanted[key]!r} here\n" for key, value in stored.items() if wanted[key] != value
+    ]

@@ -1,0 +1,67 @@
+"""Opens what `--model` names: a Hub model, a model folder, or a workdir."""
+
+import dataclasses
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from spmd_asr import partitioning, settings
+from spmd_asr.errors import InputError
+from spmd_asr.families.family import Family
+from spmd_asr.models import files as model_files
+from spmd_asr.models.parameters import Params, sharded_shapes
+from spmd_asr.training import checkpoints
+from spmd_asr.training.ranking import Ranking
+from spmd_asr.training.workdir import Workdir
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    files: model_files.ModelFiles
+    workdir: Workdir | None = None
+    steps: tuple[int, ...] = ()  # the workdir's checkpoints to try, in order
+
+    def load_params(self, family: Family, mesh: Mesh, seed: int = 0) -> tuple[Params, int | None]:
+        """The weights, already sharded, and the step of the checkpoint if they come from one."""
+        shapes = sharded_shapes(family.parameters, mesh)
+        if self.workdir is None:
+            return family.initial_params(shapes, seed), None
+
+        def read(checkpoint: Path) -> tuple[Params, int]:
+            return checkpoints.read_params(checkpoint, shapes), int(checkpoint.name)
+
+        return checkpoints.newest_readable(self.workdir.checkpoints, self.steps, read)
+
+
+def open_source(model: settings.Model) -> ModelSource:
+    name = settings.required(model.name, "--model", "Model.name")
+    workdir = Workdir(name)
+    if not workdir.holds_a_run():
+        if model.step is not None:
+            raise InputError(f"A step was given, but {name} is not a workdir. Leave the step out.")
+        return ModelSource(model_files.find_files(model))
+    files = model_files.find_files(dataclasses.replace(model, name=str(workdir.model_files)))
+    files = dataclasses.replace(files, name=name)
+    return ModelSource(files) if model.from_scratch else ModelSource(files, workdir, _steps(workdir, model.step))
+
+
+def mesh_for(family: Family, wanted: settings.Mesh, device_count: int) -> Mesh:
+    parameter_count = sum(spec.size for spec in family.parameters.values())
+    shape = partitioning.choose_mesh_shape(wanted, device_count, family.axis_sizes, parameter_count)
+    return partitioning.make_mesh(shape)
+
+
+def _steps(workdir: Workdir, step: int | str | None) -> tuple[int, ...]:
+    saved = checkpoints.saved_steps(workdir.checkpoints)
+    if not saved:
+        raise InputError(f"{workdir.root} has no checkpoint yet. Train there until the first save.")
+    if step is None:
+        return tuple(saved)
+    if step == "best":
+        best = Ranking(workdir.ranking).best()
+        if best is None:
+            raise InputError(f"{workdir.root} has no best step: it had no --eval-data. Choose from {saved[::-1]}.")
+        step = best.step
+    if step not in saved:
+        raise InputError(f"{workdir.root} has no checkpoint of step {step}. Choose from {saved[::-1]}.")
+    return (int(step),)

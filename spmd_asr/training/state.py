@@ -1,0 +1,57 @@
+"""Everything on the devices that a step reads and replaces."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from spmd_asr import partitioning
+from spmd_asr.models.parameters import ParameterSpec, Params, sharded_shapes
+from spmd_asr.training.loss_scale import LossScale
+from spmd_asr.training.optimizer import OptimizerAt
+
+
+class TrainState(NamedTuple):
+    step: jax.Array  # steps taken, skipped ones included
+    params: Params  # frozen ones too
+    optimizer: Any  # of the trainable parameters alone
+    loss_scale: LossScale
+
+
+def abstract_state(specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt, mesh: Mesh) -> TrainState:
+    """Shapes and shardings. Left to itself, JAX would copy the optimizer state to every device."""
+    params = sharded_shapes(specs, mesh)
+
+    def place(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        owners = [params[key.key] for key in path if isinstance(key, jax.tree_util.DictKey) and key.key in params]
+        like_owner = owners and owners[-1].shape == leaf.shape
+        sharding = owners[-1].sharding if like_owner else partitioning.sharding(mesh)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    state: TrainState = jax.eval_shape(lambda params: _fresh(params, specs, optimizer), params)
+    return TrainState(*jax.tree.map_with_path(place, state))
+
+
+def create_state(
+    params: Params, specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt, abstract: TrainState
+) -> TrainState:
+    """Takes over `params`, which may not be used afterwards."""
+    create = jax.jit(
+        lambda params: _fresh(params, specs, optimizer), donate_argnums=0, out_shardings=shardings(abstract)
+    )
+    return TrainState(*create(params))
+
+
+def shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
+
+
+def trainable_params(params: Params, specs: Mapping[str, ParameterSpec]) -> Params:
+    return {name: value for name, value in params.items() if specs[name].trainable}
+
+
+def _fresh(params: Params, specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt) -> TrainState:
+    optimizer_state = optimizer(jnp.float32(0)).init(trainable_params(params, specs))
+    return TrainState(jnp.int32(0), params, optimizer_state, LossScale.initial())

@@ -1,0 +1,100 @@
+"""One update, as one compiled program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from spmd_asr import partitioning
+from spmd_asr.families.family import Family
+from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.models.dropout import Keys
+from spmd_asr.models.parameters import Params
+from spmd_asr.training import loss_scale
+from spmd_asr.training.optimizer import OptimizerAt, Schedule
+from spmd_asr.training.state import TrainState, shardings, trainable_params
+
+
+class StepReport(NamedTuple):
+    """Scalars, reduced over all rows of all hosts."""
+
+    loss_sum: Any
+    loss_count: Any
+    grad_norm: Any
+    learning_rate: Any
+    loss_scale: Any
+    skipped: Any  # the update was not applied
+    nonfinite: Any  # and a lower loss scale is no cure
+    audio_seconds: Any
+    clips: Any
+    unreadable: Any
+
+
+def make_train_step(
+    family: Family,
+    optimizer: OptimizerAt,
+    schedule: Schedule,
+    abstract: TrainState,
+    *,
+    micro_batches: int,
+    clip_norm: float | None,
+) -> Callable[[TrainState, Batch, jax.Array], tuple[TrainState, StepReport]]:
+    """The jitted step: (state, batch, the run's key) to (state, report). The state passed in is donated."""
+    scaled = family.dtype == "float16"
+
+    def train_step(state: TrainState, batch: Batch, run_key: jax.Array) -> tuple[TrainState, StepReport]:
+        count, scale = batch["loss_count"].sum(), state.loss_scale.scale if scaled else jnp.float32(1)
+        key, weight = jax.random.fold_in(run_key, state.step), scale / jnp.maximum(count, 1)
+        loss_sum, grads = _accumulate(family, state.params, batch, key, weight, micro_batches)
+        grads = jax.tree.map(lambda grad: grad / scale, grads)
+        norm = optax.tree.norm(grads)
+        if clip_norm is not None:
+            grads = optax.tree.scale(jnp.minimum(1, clip_norm / norm), grads)
+
+        learning_rate, before = jnp.float32(schedule(state.step)), trainable_params(state.params, family.parameters)
+        updates, moments = optimizer(learning_rate).update(grads, state.optimizer, before)
+        finite = jnp.isfinite(loss_sum) & jnp.isfinite(norm)
+        applied = finite & (count > 0)
+        after, moments = optax.tree.where(
+            applied, (optax.apply_updates(before, updates), moments), (before, state.optimizer)
+        )
+
+        tallies = {name: batch[name].sum() for name in ("audio_seconds", "clips", "unreadable")}
+        nonfinite = ~finite & (scale <= loss_scale.LOWEST)
+        report = StepReport(loss_sum, count, norm, learning_rate, scale, ~applied, nonfinite, **tallies)
+        next_scale = state.loss_scale.after(finite) if scaled else state.loss_scale
+        return TrainState(state.step + 1, state.params | after, moments, next_scale), report
+
+    replicated = abstract.step.sharding
+    return jax.jit(train_step, donate_argnums=0, out_shardings=(shardings(abstract), replicated))
+
+
+def _accumulate(
+    family: Family, params: Params, batch: Batch, key: jax.Array, weight: jax.Array, micro_batches: int
+) -> tuple[jax.Array, Params]:
+    """The summed loss, and the gradient of `weight` times it."""
+    trainable = trainable_params(params, family.parameters)
+
+    def loss_and_grads(part: Batch, rows: jax.Array) -> tuple[jax.Array, Params]:
+        keys = Keys.for_rows(key, rows)
+        loss_sum, pull_back = jax.vjp(lambda trained: family.loss_sum(params | trained, part, keys), trainable)
+        (grads,) = pull_back(weight)
+        return loss_sum, {name: partitioning.constrain(grads[name], family.parameters[name].axes) for name in grads}
+
+    rows = partitioning.constrain(jnp.arange(len(batch["loss_count"])), ("batch",))
+    if micro_batches == 1:
+        return loss_and_grads(batch, rows)
+
+    def add(total: tuple[jax.Array, Params], part: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+        return optax.tree.add(total, loss_and_grads(*part)), None
+
+    parts = jax.tree.map(functools.partial(_interleave, micro_batches), (batch, rows))
+    return jax.lax.scan(add, (jnp.float32(0), optax.tree.zeros_like(trainable)), parts)[0]
+
+
+def _interleave(parts: int, array: jax.Array) -> jax.Array:
+    """[rows, ...] to [parts, rows / parts, ...]. A part takes every nth row, so that no row changes device."""
+    return partitioning.constrain(array.reshape(-1, parts, *array.shape[1:]).swapaxes(0, 1), (None, "batch"))
