@@ -122,6 +122,8 @@ def main() -> None:
             answers[name].append(connection.recv())
     for connection in sides.values():
         connection.send(False)
+    for child in multiprocessing.active_children():
+        child.join()
 
     seconds = {name: [answer["seconds"] for answer in rounds[_WARM_UP_ROUNDS:]] for name, rounds in answers.items()}
     report = {

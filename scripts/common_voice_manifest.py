@@ -27,9 +27,13 @@ def main() -> None:
         reader = csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
         for row in reader:
             if missing := [column for column in _COLUMNS if row.get(column) is None]:
-                parser.error(f"line {reader.line_num} of {arguments.tsv} has no {missing[0]!r}; give the TSV as released")
+                parser.error(
+                    f"line {reader.line_num} of {arguments.tsv} has no {missing[0]!r}; give the TSV as released"
+                )
             entry = {"id": Path(row["path"]).stem, "audio": str(clips / row["path"]), "text": row["sentence"]}
-            lines.append(json.dumps(entry | {"speaker": row["client_id"], "language": row["locale"]}, ensure_ascii=False))
+            lines.append(
+                json.dumps(entry | {"speaker": row["client_id"], "language": row["locale"]}, ensure_ascii=False)
+            )
     arguments.manifest.parent.mkdir(parents=True, exist_ok=True)
     arguments.manifest.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 

@@ -103,7 +103,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ImportError):
         return f"{cause}. Install it, or put its folder on PYTHONPATH."
     if isinstance(error, SyntaxError | tokenize.TokenError):
-        return f"{cause}. Write Name.field = value, with a Python value: strings need quotes, as in \"Model.dtype='auto'\"."
+        return f"{cause}. Write Name.field=value, with a Python value. Strings need quotes: \"Model.dtype='auto'\"."
     return f"{cause}."
 
 

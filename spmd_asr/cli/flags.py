@@ -72,8 +72,9 @@ def make_parser() -> argparse.ArgumentParser:
         for flag in flags.split():
             binding, options = _FLAGS[flag]
             binding = _REBOUND.get((name, flag), binding)
-            shown = {"metavar": flag.rpartition("-")[2].upper()} if "action" not in options else {}
-            command.add_argument(flag, dest=binding, **shown | options | {"help": f"{options['help']} ({binding})"})
+            shown: dict[str, Any] = {"metavar": flag.rpartition("-")[2].upper()} if "action" not in options else {}
+            shown |= options | {"help": f"{options['help']} ({binding})"}
+            command.add_argument(flag, dest=binding, **shown)
         if name in ("evaluate", "export"):
             command.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="where to write")
         repeatable: dict[str, Any] = {"action": "append", "default": []}

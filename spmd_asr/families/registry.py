@@ -13,6 +13,6 @@ def make_family(files: ModelFiles, model: settings.Model, targets: settings.Targ
     model_type = files.json(CONFIG).get("model_type")
     if model_type not in _FAMILIES:
         raise InputError(
-            f"{files.name} has the model_type {model_type!r}. Choose a model of a supported type: {', '.join(_FAMILIES)}."
+            f"{files.name} has the model_type {model_type!r}. Choose a model of type {' or '.join(_FAMILIES)}."
         )
     return _FAMILIES[model_type](files, model, targets)

@@ -84,7 +84,7 @@ _attention.defvjp(_forward, _backward)
 
 def _scores(q: jax.Array, k: jax.Array, causal: bool) -> jax.Array:
     scores = _product("qd,kd->qk", q, k)
-    return jnp.where(jnp.tri(*scores.shape, dtype=bool), scores, -jnp.inf) if causal else scores
+    return jnp.where(jnp.tri(len(q), len(k), dtype=bool), scores, -jnp.inf) if causal else scores
 
 
 def _drop(weights: jax.Array, rate: float, head_key: jax.Array | None) -> jax.Array:

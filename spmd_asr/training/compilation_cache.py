@@ -11,6 +11,6 @@ def use_compilation_cache(setting: str | bool) -> None:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     default = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(user_cache / "spmd_asr" / "jax")
     folder = setting if isinstance(setting, str) else default if setting else None
-    if folder != jax.config.jax_compilation_cache_dir:
+    if folder != jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()

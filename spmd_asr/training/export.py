@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from typing import Literal
 
 import jax
 
@@ -19,12 +20,12 @@ from spmd_asr.training.workdir import Workdir
 log = logging.getLogger(__name__)
 
 
-def export(workdir: Workdir, step: int | None | str, output: Path, mesh: settings.Mesh) -> None:
+def export(workdir: Workdir, step: int | Literal["best"] | None, output: Path, mesh: settings.Mesh) -> None:
     if not workdir.holds_a_run():
         raise InputError(f"{workdir.root} is not a workdir. Give the folder that `train` had as --workdir.")
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise InputError(f"{output} already exists. Choose a new or empty folder as --output.")
-    model = settings.Model(name=str(workdir.root), step=step)  # type: ignore[arg-type]
+    model = settings.Model(name=str(workdir.root), step=step)
     source = open_source(model)
     family = make_family(source.files, model, settings.Targets())
     params, loaded_step = source.load_params(family, mesh_for(family, mesh, jax.device_count()))

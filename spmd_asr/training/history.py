@@ -34,7 +34,8 @@ class History:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"cursor": Cursor(*stored["cursor"]), "interval": Interval(**stored["interval"])})
+        nested: dict[str, Any] = {"cursor": Cursor(*stored["cursor"]), "interval": Interval(**stored["interval"])}
+        return cls(**stored | nested)
 
     def add(self, report: StepReport, cursor: Cursor, seconds: float) -> None:
         self.step, self.cursor = self.step + 1, cursor

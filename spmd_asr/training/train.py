@@ -107,8 +107,14 @@ class _Job:
 
     def run(self, state: TrainState, history: History) -> TrainState:
         settings, run = self.settings, self.settings.run
-        options = {"micro_batches": run.accumulation_steps, "clip_norm": settings.optimizer.clip_norm}
-        step = make_train_step(self.family, self.optimizer, self.schedule, self.abstract, **options)  # type: ignore[arg-type]
+        step = make_train_step(
+            self.family,
+            self.optimizer,
+            self.schedule,
+            self.abstract,
+            micro_batches=run.accumulation_steps,
+            clip_norm=settings.optimizer.clip_norm,
+        )
         key = jax.random.key(run.seed)
         evaluation = settings.evaluation if self.evaluator else None
         remaining = self.steps - history.step

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import tokenizers
 
@@ -20,9 +21,8 @@ class Vocabulary:
         definition = _tokenizer_definition(files)
         self._special = {token["content"]: token["id"] for token in definition["added_tokens"]}
         # Without its added tokens, the tokenizer reads a literal "<|endoftext|>" as the text that it is.
-        plain = definition | {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
-        plain["model"]["dropout"] = None
-        serialised = json.dumps(plain)
+        plain = {**definition, "added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        serialised = json.dumps(plain | {"model": definition["model"] | {"dropout": None}})
         self._tokenizer = tokenizers.Tokenizer.from_str(serialised)
 
         self.end = self.special("<|endoftext|>")
@@ -55,7 +55,7 @@ class Vocabulary:
         return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self.end])).strip()
 
 
-def _tokenizer_definition(files: ModelFiles) -> dict:
+def _tokenizer_definition(files: ModelFiles) -> dict[str, Any]:
     if "tokenizer.json" in files.paths:
         definition = files.json("tokenizer.json")
         if not {"model", "added_tokens"} <= definition.keys():

@@ -24,7 +24,7 @@ def read_weights(paths: Sequence[Path], specs: Mapping[str, ParameterSpec], shap
     with contextlib.ExitStack() as stack:
         stored = _open(paths, stack)
         _check(stored, specs, vocab_size, paths[0].parent if paths else "the model")
-        params = {}
+        params: Params = {}
         for name, spec in specs.items():
             tensors = [file.get_tensor(key) for file, key in map(stored.__getitem__, _torch_names(name, spec))]
             parts = [tensor.T if name.endswith(".kernel") else tensor for tensor in tensors]

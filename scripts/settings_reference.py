@@ -1,0 +1,46 @@
+"""Prints docs/settings.md, from the settings' own annotations, defaults and docstrings. `make docs` runs it."""
+
+import ast
+import inspect
+import itertools
+import typing
+
+from spmd_asr.settings import Settings
+from spmd_asr.settings.validation import annotations, describe
+
+_INTRODUCTION = """\
+# Settings
+
+Every hyperparameter is a gin binding. `make docs` writes this page from `spmd_asr/settings/`.
+
+```sh
+spmd-asr train --gin_file models/whisper_small.gin --gin_file mine.gin --gin_param 'Optimizer.warmup_steps=500' ...
+```
+
+Later ones win: files in order, then `--gin_param` in order, then flags. A file is a path, or the name of one under
+[`gin/`](../gin), which an installed package carries too. `spmd-asr COMMAND --help` gives each flag's binding.
+"""
+
+
+def meanings(group: type) -> dict[str, str]:
+    """The docstring under each field."""
+    body = ast.parse(inspect.getsource(group)).body[0].body
+    return {
+        field.target.id: " ".join(below.value.value.split())
+        for field, below in itertools.pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def section(group: type) -> str:
+    defaults, meaning = group(), meanings(group)
+    rows = [
+        f"| `{group.__name__}.{name}` | `{getattr(defaults, name)!r}` | {describe(annotation)} | {meaning[name]} |"
+        for name, annotation in annotations(group).items()
+    ]
+    header = ["| Binding | Default | Values | Meaning |", "|---|---|---|---|"]
+    return "\n".join([f"## {group.__name__}", "", inspect.getdoc(group), "", *header, *rows, ""])
+
+
+if __name__ == "__main__":
+    print(_INTRODUCTION, *map(section, typing.get_type_hints(Settings).values()), sep="\n", end="")
