@@ -87,7 +87,7 @@ class Encoder(nnx.Module):
         own_key, layers_key = jax.random.split(key)
         init, width = Initializer(own_key, arch.init_std), arch.d_model
         self.arch, self.execution = arch, execution
-        self.conv1 = Convolution((3, arch.num_mel_bins, width), (None, None, "mlp"), init, stride=1)
+        self.conv1 = Convolution((3, arch.num_mel_bins, width), (None, None, "embed"), init, stride=1)
         self.conv2 = Convolution((3, width, width), (None, "mlp", "embed"), init, stride=2)
         self.embed_positions = Table(parameter(_sinusoids(arch.max_source_positions, width), (None, "embed")))
         self.layers = stack_layers(functools.partial(EncoderLayer, arch), arch.encoder_layers, layers_key)

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from spmd_asr.cli.bindings import SHIPPED, load_settings, render_config
+from spmd_asr.cli.commands import DEMO_CORPUS
+from spmd_asr.cli.flags import flag_bindings, make_parser
+from spmd_asr.errors import InputError
+from spmd_asr.settings import Mesh, Settings
+from tests.samples.corpus import read_lines
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def settings_of(*arguments):
+    parsed = make_parser().parse_args(["train", *map(str, arguments)])
+    return load_settings(parsed.gin_file, parsed.gin_param, flag_bindings(vars(parsed)))
+
+
+@pytest.mark.parametrize("name", sorted(str(path.relative_to(SHIPPED)) for path in SHIPPED.rglob("*.gin")))
+def test_each_shipped_file_loads_from_any_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert settings_of("--gin_file", name) == settings_of("--gin_file", f"gin/{name}") != Settings()
+
+
+def test_later_files_then_bindings_then_flags_win(tmp_path):
+    mine = tmp_path / "mine.gin"
+    mine.write_text("Run.seed = 1\nRun.steps = 1\nModel.remat = 'none'\nMesh.data = 8\n", encoding="utf-8-sig")
+    files = ["--gin_file", "models/whisper_large_v3.gin", "--gin_file", mine]
+    bindings = ["--gin_param", "Run.seed=2", "--gin_param", "Run.seed=3", "--gin_param", "Run.steps=2"]
+    chosen = settings_of("--steps", 5, "--mesh", "tensor=2", *bindings, *files)
+    assert (chosen.model.name, chosen.model.remat) == ("openai/whisper-large-v3", "none")
+    assert (chosen.run.seed, chosen.run.steps, chosen.mesh) == (3, 5, Mesh(tensor=2))
+
+
+def test_the_rendered_config_gives_the_same_settings_from_another_folder(tmp_path, monkeypatch):
+    chosen = settings_of("--train-data", 'it\'s $a "b" é.jsonl', "--gin_param", "Model.freeze=['encoder']")
+    (tmp_path / "config.gin").write_text(render_config(chosen), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    assert settings_of("--gin_file", "config.gin") == chosen
+
+
+def test_a_config_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / "config.gin").write_text("# spmd_asr config, format version 99\nRun.seed = 1\n")
+    with pytest.raises(InputError, match="newer spmd-asr"):
+        settings_of("--gin_file", tmp_path / "config.gin")
+
+
+def test_the_settings_reference_is_current():
+    made = subprocess.run([sys.executable, ROOT / "scripts/settings_reference.py"], capture_output=True, text=True)
+    assert made.stdout == (ROOT / "docs/settings.md").read_text(), "run `make docs`"
+
+
+def test_the_demo_corpus_is_small_and_is_scored_on_unseen_sentences():
+    train, test = ({row["text"] for row in read_lines(DEMO_CORPUS / f"{name}.jsonl")} for name in ("train", "test"))
+    assert len(test) >= 20
+    assert not train & test
+    assert sum(path.stat().st_size for path in DEMO_CORPUS.rglob("*")) < 3e6

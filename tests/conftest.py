@@ -1,0 +1,82 @@
+import dataclasses
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from spmd_asr.cli.main import main
+from spmd_asr.training.compilation_cache import use_compilation_cache
+from tests.samples import corpus, small_whisper
+
+# Small models spend their time compiling, and these flags cut that to a third. They leave XLA's own passes on.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory, worker_id):
+    """Tests and their subprocesses share compiled programs, and leave the user's cache alone."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str((own if worker_id == "master" else own.parent) / "compiled")
+    use_compilation_cache(True)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real speech, which is no part of the repository."""
+    folder = Path(os.environ.get("SPMD_ASR_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no real speech at {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    return small_whisper.write(tmp_path_factory.mktemp("small_model"))
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    """A folder with train.jsonl and test.jsonl."""
+    folder = tmp_path_factory.mktemp("tones")
+    corpus.write_tones(folder / "train.jsonl", clips=96, seed=0)
+    corpus.write_tones(folder / "test.jsonl", clips=11, seed=1)
+    return folder
+
+
+@dataclasses.dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and checks its exit status."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        result = Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def train_command(small_model, tones):
+    """The arguments of a short run. Strings with an equals sign and a capital are bindings; later flags win."""
+
+    def command(workdir, *extra):
+        arguments = ["train", "--model", small_model, "--train-data", tones / "train.jsonl", "--workdir", workdir]
+        arguments += ["--language", "en", "--steps", 4, "--batch-size", 8, "--log-every", 1, "--learning-rate", 1e-3]
+        for argument in map(str, extra):
+            arguments += ["--gin_param", argument] if "=" in argument and argument[0].isupper() else [argument]
+        return list(map(str, arguments))
+
+    return command

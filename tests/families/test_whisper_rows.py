@@ -1,0 +1,138 @@
+"""Targets, on whisper-tiny's real tokenizer and on the two other layouts of it."""
+
+import functools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import transformers
+
+from spmd_asr.errors import InputError
+from spmd_asr.families.whisper import rows as whisper_rows
+from spmd_asr.families.whisper.rows import WhisperRows
+from spmd_asr.input_pipeline.manifest import Utterance
+from spmd_asr.input_pipeline.rows import Clip
+from spmd_asr.settings import Targets
+from tests.samples.small_whisper import TINY, family_of, variant_tokenizer
+
+END, START, ENGLISH, SWEDISH, SWAHILI = 50257, 50258, 50259, 50273, 50318
+TRANSLATE, TRANSCRIBE, NO_SPEECH, NO_TIMESTAMPS, TIME_ZERO = 50358, 50359, 50362, 50363, 50364
+HELLO, WORLD = 2425, 1002
+
+
+@pytest.fixture(scope="module")
+def rows_for(tmp_path_factory):
+    @functools.cache
+    def family(size):
+        if size == 51865:
+            return family_of(TINY)
+        folder = tmp_path_factory.mktemp("variant")
+        (folder / "config.json").write_text(json.dumps({"model_type": "whisper", "vocab_size": size}))
+        (folder / "tokenizer.json").write_text(json.dumps(variant_tokenizer(size)))
+        return family_of(folder)
+
+    def make(size=51865, **targets):
+        return WhisperRows(family(size).vocabulary, family(size).arch, Targets(**{"language": "en"} | targets))
+
+    return make
+
+
+def said(text, **columns):
+    return Utterance("id", "a.wav", text, 1, **columns)
+
+
+def clip(text, samples=10, level=1, **columns):
+    return Clip(said(text, **columns), np.full(samples, level, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("size", "expected", "no_speech"),
+    [
+        (51864, [50257, 50362, HELLO, WORLD, 50256], [50257, 50361, 50256]),
+        (51865, [START, ENGLISH, TRANSCRIBE, NO_TIMESTAMPS, HELLO, WORLD, END], [START, NO_SPEECH, END]),
+        (51866, [START, ENGLISH, 50360, 50364, HELLO, WORLD, END], [START, 50363, END]),
+    ],
+)
+def test_ids_come_from_the_checkpoint_and_loss_covers_one_end_token(rows_for, size, expected, no_speech):
+    row = rows_for(size).training_row([clip("Hello world")], 64)
+    assert row["tokens"].tolist() == expected + expected[-1:] * (64 - len(expected))
+    assert row["loss_count"] == len(expected) - 1
+    for text in ("<|nospeech|>", " <|nocaptions|> "):
+        assert rows_for(size).tokens([said(text)]) == no_speech
+
+
+@pytest.mark.parametrize("text", ["Hej, världen!", "Ɛyɛ dɛ  paa", "こんにちは", "ng'ombe 007"])
+def test_a_row_is_what_transformers_makes_of_the_text_with_a_leading_space(rows_for, text):
+    tokenizer = transformers.WhisperTokenizer.from_pretrained(TINY, language="sv", task="translate")
+    assert rows_for(language="sv", task="translate").tokens([said(text)]) == tokenizer(" " + text).input_ids
+
+
+def test_a_literal_special_token_stays_text(rows_for):
+    text = "say <|endoftext|> and <|startoftranscript|>"
+    ids = rows_for().tokens([said(text)])[4:-1]
+    assert max(ids) < END
+    assert transformers.WhisperTokenizer.from_pretrained(TINY).decode(ids) == " " + text
+
+
+def test_a_row_is_dropped_only_past_the_decoders_last_position(rows_for):
+    fits, over = (rows_for().measure(said("world " * words)) for words in (443, 444))
+    assert (fits.tokens, fits.untrainable) == (448, None)
+    assert (over.tokens, over.untrainable) == (449, whisper_rows.TOO_MANY_TOKENS)
+
+
+@pytest.mark.parametrize("name", ["sv", "Swedish", "sv-SE", "SV_se", " swedish "])
+def test_codes_names_and_locales_mean_the_same(rows_for, name):
+    assert rows_for().tokens([said("Hej", language=name)])[1] == SWEDISH
+    assert rows_for(language=name).tokens([said("Hej")])[1] == SWEDISH
+
+
+def test_language_and_task_never_carry_over_between_rows(rows_for):
+    rows = rows_for()
+    clips = [clip("a", language="sv", task="translate"), clip("a"), clip("a", language="sw")] * 200
+    expected = [[SWEDISH, TRANSLATE], [ENGLISH, TRANSCRIBE], [SWAHILI, TRANSCRIBE]] * 200
+    with ThreadPoolExecutor(8) as pool:
+        made = list(pool.map(lambda one: rows.evaluation_row(one, 64, with_loss=True), clips))
+    assert [row["tokens"][1:3].tolist() for row in made] == expected
+    assert [row["prefix"][1:3].tolist() for row in made] == expected
+
+
+@pytest.mark.parametrize("language", ["tw", "lg", "yue"])
+def test_a_language_without_a_token_is_refused_until_it_is_aliased(rows_for, language):
+    with pytest.raises(InputError, match=f"language_aliases=.'{language}'"):
+        rows_for().measure(said("a", language=language))
+    aliased = rows_for(language_aliases={language: "Swahili"})
+    assert aliased.tokens([said("a", language=language)])[1] == SWAHILI
+    assert aliased.languages.tokens == rows_for().languages.tokens | {language: SWAHILI}
+
+
+def test_large_v3_has_cantonese(rows_for):
+    assert rows_for(51866).tokens([said("a", language="Cantonese")])[1] == 50358
+
+
+@pytest.mark.parametrize("columns", [{"language": "sv"}, {"task": "translate"}])
+def test_an_english_model_refuses_other_work(rows_for, columns):
+    with pytest.raises(InputError, match="only transcribe English"):
+        rows_for(51864).measure(said("a", **columns))
+
+
+def test_timestamps_are_rounded_to_20_ms_and_replace_notimestamps(rows_for):
+    timed = said("<|0.00|> Hello<|1.01|><|1.029|> world<|30.00|>")
+    times = [TIME_ZERO, HELLO, TIME_ZERO + 51, TIME_ZERO + 51, WORLD, TIME_ZERO + 1500]
+    assert rows_for().tokens([timed]) == [START, ENGLISH, TRANSCRIBE, *times, END]
+    assert not rows_for().measure(timed).packable
+    assert rows_for().measure(said("<|0.00|> a<|30.02|>")).untrainable == whisper_rows.LATE_TIMESTAMP
+
+
+def test_an_empty_transcript_is_dropped_unless_it_means_silence(rows_for):
+    assert rows_for().measure(said(" ")).untrainable == whisper_rows.EMPTY
+    silent = rows_for(empty_text_is_silence=True)
+    assert (silent.measure(said(" ")).untrainable, silent.measure(said(" ")).packable) == (None, False)
+    assert silent.tokens([said(" ")]) == [START, NO_SPEECH, END]
+
+
+def test_a_packed_row_has_one_prefix_and_its_clips_in_the_order_of_their_text(rows_for):
+    row = rows_for().training_row([clip("Hello", 3, level=1), clip("world", 2, level=2)], 64)
+    assert row["tokens"][: row["loss_count"] + 1].tolist() == rows_for().tokens([said("Hello world")])
+    assert row["audio"].tolist() == [1, 1, 1, 2, 2] + [0] * 479_995
+    assert rows_for().training_row([], 64)["loss_count"] == 0

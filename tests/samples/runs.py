@@ -1,0 +1,28 @@
+"""What a run left behind."""
+
+import hashlib
+
+from tests.samples.corpus import read_lines
+
+
+def contents(folder):
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def weights(workdir):
+    return contents(workdir / "export")["model.safetensors"]
+
+
+def metrics(workdir):
+    """Without the times, which differ between runs."""
+    lines = read_lines(workdir / "metrics.jsonl")
+    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+
+
+def column(workdir, key):
+    return [line[key] for line in metrics(workdir) if key in line]
+
+
+def saved(workdir):
+    return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir() if path.name.isdigit())

@@ -1,0 +1,71 @@
+"""The compiled step by itself, on a chosen mesh."""
+
+import jax
+import numpy as np
+
+from spmd_asr import partitioning, settings
+from spmd_asr.models.parameters import sharded_shapes
+from spmd_asr.training.optimizer import make_optimizer, make_schedule
+from spmd_asr.training.state import abstract_state, create_state
+from spmd_asr.training.step import make_train_step
+
+
+def mesh_of(*shape):
+    return partitioning.make_mesh(partitioning.MeshShape(*shape or (1, 1, 1)))
+
+
+def params_of(family, seed=0):
+    return family.initial_params(sharded_shapes(family.parameters, mesh_of()), seed)
+
+
+def random_rows(family, count=8, seed=0):
+    """Rows of unequal length."""
+    random, bucket = np.random.default_rng(seed), family.rows.limits.buckets[0]
+    return {
+        "audio": random.normal(0, 0.1, (count, family.rows.limits.max_samples)).astype(np.float32),
+        "tokens": random.integers(0, 256, (count, bucket), np.int32),
+        "loss_count": random.integers(3, bucket, count, np.int32),
+        "audio_seconds": np.ones(count, np.float32),
+        "clips": np.ones(count, np.int32),
+        "unreadable": np.zeros(count, np.int32),
+    }
+
+
+class Stepper:
+    def __init__(self, family, shape=(1, 1, 1), micro_batches=1, steps=100, **optimizer):
+        self.mesh = mesh_of(*shape)
+        chosen = settings.Optimizer(**{"learning_rate": 1e-3} | optimizer)
+        optimizer = make_optimizer(chosen, family.parameters)
+        abstract = abstract_state(family.parameters, optimizer, self.mesh)
+        with jax.set_mesh(self.mesh):
+            self.state = create_state(family.initial_params(abstract.params, 0), family.parameters, optimizer, abstract)
+        schedule = make_schedule(chosen, steps)
+        self._step = make_train_step(
+            family, optimizer, schedule, abstract, micro_batches=micro_batches, clip_norm=chosen.clip_norm
+        )
+
+    def __call__(self, rows):
+        with jax.set_mesh(self.mesh):
+            self.state, report = self._step(*self._arguments(rows))
+        return jax.device_get(report)
+
+    def traced(self, rows):
+        with jax.set_mesh(self.mesh):
+            return self._step.trace(*self._arguments(rows))
+
+    def compiled(self, rows):
+        with jax.set_mesh(self.mesh):
+            return self.traced(rows).lower().compile()
+
+    def snapshot(self):
+        return jax.tree.map(np.array, self.state)
+
+    def _arguments(self, rows):
+        return self.state, partitioning.global_batch(self.mesh, len(rows["audio"]), rows), jax.random.key(0)
+
+
+def assert_close(actual, expected, tolerance):
+    """Each array within `tolerance` of the largest value in it."""
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance * np.abs(value).max(), err_msg=name)

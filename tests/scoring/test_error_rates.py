@@ -1,0 +1,44 @@
+import unicodedata
+from collections import Counter
+
+import pytest
+
+from spmd_asr.scoring.error_rates import error_rates, headline_metric
+from spmd_asr.scoring.normalizers import make_normalizer, normalize
+
+
+def test_rates_are_total_edits_over_total_words():
+    rates = error_rates(["a", "b c d e f g h i j"], ["x", "B c d e f g h i j."], normalize)
+    assert rates == pytest.approx({"wer": 10, "cer": 100 / 18, "exact_wer": 30, "exact_cer": 300 / 18})
+
+
+@pytest.mark.parametrize("reference", ["", "...", " "])
+def test_an_empty_reference_counts_its_hypothesis_as_insertions(reference):
+    assert error_rates(["a b c d", reference], ["a b c d", "x y"], normalize)["wer"] == 50
+    assert error_rates([reference], [""], normalize)["wer"] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
+        ("สวัสดีครับ", "สวัสดีครับ"),
+        ("Ẹ káàárọ̀!", "ẹ káàárọ̀"),
+        ("'Ng’ombe' wa ng'ambo.", "ng'ombe wa ng'ambo"),
+        ("Ɛyɛ — dɛ?", "ɛyɛ dɛ"),
+    ],
+)
+def test_the_default_normaliser_keeps_marks_and_inner_apostrophes_in_both_unicode_forms(text, expected):
+    assert {normalize(unicodedata.normalize(form, text)) for form in ("NFC", "NFD")} == {expected}
+
+
+def test_whispers_normalisers_are_options():
+    assert make_normalizer("english", {"colour": "color"})("Mr. Grey's colour is twenty-one") == (
+        "mister grey is color is 21"
+    )
+    assert make_normalizer("basic", {})("Ng'ombe [noise]").split() == ["ng", "ombe"]
+
+
+def test_cer_is_the_headline_for_languages_without_spaces():
+    assert headline_metric(Counter(ja=2, en=1)) == "cer"
+    assert headline_metric(Counter(th=1, en=2)) == "wer"
