@@ -40,14 +40,15 @@ def our_step(model_name: str) -> Callable[[], float]:
     from spmd_asr import partitioning, settings
     from spmd_asr.families.registry import make_family
     from spmd_asr.training.optimizer import make_optimizer, make_schedule
-    from spmd_asr.training.source import mesh_for, open_source
+    from spmd_asr.training.program import mesh_for
+    from spmd_asr.training.source import open_source
     from spmd_asr.training.state import abstract_state, create_state
-    from spmd_asr.training.step import make_train_step
+    from spmd_asr.training.step import Requests, make_train_step
 
     model, adamw = settings.Model(name=model_name, dtype="float32"), settings.Optimizer(schedule="constant")
     source = open_source(model)
     family = make_family(source.files, model, settings.Targets())
-    mesh = mesh_for(family, settings.Mesh(), device_count=1)
+    mesh = mesh_for(family, settings.Mesh(), jax.devices()[:1])
     jax.set_mesh(mesh)
     optimizer = make_optimizer(adamw, family.parameters)
     abstract = abstract_state(family.parameters, optimizer, mesh)
@@ -55,10 +56,11 @@ def our_step(model_name: str) -> Callable[[], float]:
     train_step = make_train_step(family, optimizer, make_schedule(adamw, 1), abstract, micro_batches=1, clip_norm=1.0)
     tallies = {name: np.zeros(ROWS, np.int32) for name in ("audio_seconds", "clips", "unreadable")}
     batch, key = partitioning.global_batch(mesh, ROWS, make_rows() | tallies), jax.random.key(0)
+    requests = partitioning.from_each_host(mesh, np.array(Requests()))
 
     def step() -> float:
         nonlocal state
-        state, report = jax.block_until_ready(train_step(state, batch, key))
+        state, report = jax.block_until_ready(train_step(state, batch, requests, key))
         return float(report.loss_sum) / int(report.loss_count)
 
     return step

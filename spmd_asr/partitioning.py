@@ -23,6 +23,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "mlp": ("tensor",),
     "vocab": ("tensor",),
     "layers": (),
+    "devices": MESH_AXES,
 }
 
 # Below this size a copy of the weights and Adam state (12 bytes a parameter) is cheaper than gathering weights.
@@ -59,9 +60,9 @@ def choose_mesh_shape(
     )
 
 
-def make_mesh(shape: MeshShape) -> Mesh:
-    """A mesh over the first devices, laid out to suit their links."""
-    return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3, devices=jax.devices()[: math.prod(shape)])
+def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
+    """Lays the devices out to suit their links."""
+    return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3, devices=devices)
 
 
 def mesh_shape(mesh: Mesh) -> MeshShape:
@@ -120,6 +121,12 @@ def global_batch(mesh: Mesh, batch_size: int, local: Mapping[str, np.ndarray]) -
         name: jax.make_array_from_process_local_data(rows, array, (batch_size, *array.shape[1:]))
         for name, array in local.items()
     }
+
+
+def from_each_host(mesh: Mesh, value: np.ndarray) -> jax.Array:
+    """[devices, ...]: each device holds its own host's `value`, whichever rows it shares with other hosts."""
+    shape = (mesh.size, *value.shape)
+    return jax.make_array_from_callback(shape, sharding(mesh, ("devices",)), lambda _: value[None])
 
 
 def _shapes_of(device_count: int) -> list[MeshShape]:

@@ -32,8 +32,8 @@ class Family(Protocol):
     @property
     def dtype(self) -> str: ...
 
-    def forward_flops(self, bucket: int) -> int:
-        """For one row."""
+    def training_flops(self, bucket: int) -> int:
+        """The model's operations for one row, forward and backward, without any recomputation."""
         ...
 
     def initial_params(self, shapes: Shapes, seed: int) -> Params:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def log_summary(family: Family, mesh: Mesh, index: Index, plan: Plan, run: settings.Run, warmup_steps: int) -> None:
-    flops = ", ".join(f"{3 * family.forward_flops(size) / 1e9:,.1f} at {size}" for size in family.rows.limits.buckets)
+    flops = ", ".join(f"{family.training_flops(size) / 1e9:,.1f} at {size}" for size in family.rows.limits.buckets)
     languages = ", ".join(language for language, _ in index.languages().most_common())
     lines = [
         *parameter_table(family.parameters, mesh),

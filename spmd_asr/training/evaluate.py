@@ -12,7 +12,8 @@ from spmd_asr.reporting.progress import Display
 from spmd_asr.settings import Settings, required
 from spmd_asr.training.compilation_cache import use_compilation_cache
 from spmd_asr.training.evaluator import Evaluator, Outcome
-from spmd_asr.training.source import mesh_for, open_source
+from spmd_asr.training.program import mesh_for
+from spmd_asr.training.source import open_source
 
 
 def evaluate(settings: Settings, output: Path) -> Outcome:
@@ -21,7 +22,7 @@ def evaluate(settings: Settings, output: Path) -> Outcome:
     source = open_source(settings.model)
     targets = dataclasses.replace(settings.targets, language=settings.targets.language or source.files.language)
     family = make_family(source.files, settings.model, targets)
-    mesh = mesh_for(family, settings.mesh, jax.device_count())
+    mesh = mesh_for(family, settings.mesh, jax.devices())
     index = load_index(manifest, family.rows, settings.data)
     evaluator = Evaluator(family, index, mesh, settings.evaluation, settings.data)
     storage.make_folder(output)

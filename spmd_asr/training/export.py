@@ -14,7 +14,8 @@ from spmd_asr.families.registry import make_family
 from spmd_asr.models.files import CARD, files_in
 from spmd_asr.models.parameters import Params
 from spmd_asr.reporting.model_card import card_metadata, write_card
-from spmd_asr.training.source import mesh_for, open_source
+from spmd_asr.training.program import mesh_for
+from spmd_asr.training.source import open_source
 from spmd_asr.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def export(workdir: Workdir, step: int | Literal["best"] | None, output: Path, m
     model = settings.Model(name=str(workdir.root), step=step)
     source = open_source(model)
     family = make_family(source.files, model, settings.Targets())
-    params, loaded_step = source.load_params(family, mesh_for(family, mesh, jax.device_count()))
+    params, loaded_step = source.load_params(family, mesh_for(family, mesh, jax.devices()))
     write_export(output.resolve(), family, params, workdir, loaded_step or 0)
 
 

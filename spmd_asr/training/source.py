@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from spmd_asr import partitioning, settings
+from spmd_asr import settings
 from spmd_asr.errors import InputError
 from spmd_asr.families.family import Family
 from spmd_asr.models import files as model_files
@@ -43,12 +43,6 @@ def open_source(model: settings.Model) -> ModelSource:
     files = model_files.find_files(dataclasses.replace(model, name=str(workdir.model_files)))
     files = dataclasses.replace(files, name=name)
     return ModelSource(files) if model.from_scratch else ModelSource(files, workdir, _steps(workdir, model.step))
-
-
-def mesh_for(family: Family, wanted: settings.Mesh, device_count: int) -> Mesh:
-    parameter_count = sum(spec.size for spec in family.parameters.values())
-    shape = partitioning.choose_mesh_shape(wanted, device_count, family.axis_sizes, parameter_count)
-    return partitioning.make_mesh(shape)
 
 
 def _steps(workdir: Workdir, step: int | str | None) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """One update, as one compiled program."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +17,15 @@ from spmd_asr.training.optimizer import OptimizerAt, Schedule
 from spmd_asr.training.state import TrainState, shardings, trainable_params
 
 
+class Requests(NamedTuple):
+    """What one host may ask of all. The step passes it on, so that all hosts learn of it at the same step."""
+
+    stop: bool = False
+    save: bool = False
+
+
 class StepReport(NamedTuple):
-    """Scalars, reduced over all rows of all hosts."""
+    """Reduced over all rows of all hosts."""
 
     loss_sum: Any
     loss_count: Any
@@ -31,6 +37,7 @@ class StepReport(NamedTuple):
     audio_seconds: Any
     clips: Any
     unreadable: Any
+    requests: Any  # [kinds] bool: what any host asked for
 
 
 def make_train_step(
@@ -41,11 +48,16 @@ def make_train_step(
     *,
     micro_batches: int,
     clip_norm: float | None,
-) -> Callable[[TrainState, Batch, jax.Array], tuple[TrainState, StepReport]]:
-    """The jitted step: (state, batch, the run's key) to (state, report). The state passed in is donated."""
+) -> jax.stages.Wrapped:
+    """The jitted step: (state, batch, each device's `Requests`, the run's key) to (state, report).
+
+    The state passed in is donated.
+    """
     scaled = family.dtype == "float16"
 
-    def train_step(state: TrainState, batch: Batch, run_key: jax.Array) -> tuple[TrainState, StepReport]:
+    def train_step(
+        state: TrainState, batch: Batch, requests: jax.Array, run_key: jax.Array
+    ) -> tuple[TrainState, StepReport]:
         count, scale = batch["loss_count"].sum(), state.loss_scale.scale if scaled else jnp.float32(1)
         key, weight = jax.random.fold_in(run_key, state.step), scale / jnp.maximum(count, 1)
         loss_sum, grads = _accumulate(family, state.params, batch, key, weight, micro_batches)
@@ -64,7 +76,9 @@ def make_train_step(
 
         tallies = {name: batch[name].sum() for name in ("audio_seconds", "clips", "unreadable")}
         nonfinite = ~finite & (scale <= loss_scale.LOWEST)
-        report = StepReport(loss_sum, count, norm, learning_rate, scale, ~applied, nonfinite, **tallies)
+        report = StepReport(
+            loss_sum, count, norm, learning_rate, scale, ~applied, nonfinite, **tallies, requests=requests.any(axis=0)
+        )
         next_scale = state.loss_scale.after(finite) if scaled else state.loss_scale
         return TrainState(state.step + 1, state.params | after, moments, next_scale), report
 

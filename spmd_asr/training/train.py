@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+import numpy as np
 
 from spmd_asr import partitioning
 from spmd_asr.families.registry import make_family
@@ -21,7 +21,7 @@ from spmd_asr.models.files import CARD, files_in
 from spmd_asr.reporting import summary
 from spmd_asr.reporting.model_card import derived_metadata, write_card
 from spmd_asr.reporting.progress import Display
-from spmd_asr.settings import Run, Settings, required
+from spmd_asr.settings import Settings, required
 from spmd_asr.training import resume
 from spmd_asr.training.checkpoints import CheckpointWriter
 from spmd_asr.training.compilation_cache import use_compilation_cache
@@ -29,12 +29,12 @@ from spmd_asr.training.evaluator import Evaluator
 from spmd_asr.training.export import write_export
 from spmd_asr.training.history import History
 from spmd_asr.training.loop import Calendar, Loop
-from spmd_asr.training.optimizer import make_optimizer, make_schedule
 from spmd_asr.training.preemption import stop_requests
+from spmd_asr.training.program import Program, global_batch_size, mesh_for
 from spmd_asr.training.ranking import Ranking
-from spmd_asr.training.source import ModelSource, mesh_for, open_source
-from spmd_asr.training.state import TrainState, abstract_state, create_state
-from spmd_asr.training.step import make_train_step
+from spmd_asr.training.source import ModelSource, open_source
+from spmd_asr.training.state import TrainState, create_state
+from spmd_asr.training.step import Requests
 from spmd_asr.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -67,10 +67,10 @@ class _Job:
         self.described_model = resume.describe_model(settings.model, settings.optimizer)
         self.source = self._open_source()
         self.family = make_family(self.source.files, settings.model, settings.targets)
-        self.mesh = mesh_for(self.family, settings.mesh, jax.device_count())
-        batch_size = _batch_size(run, self.mesh, self.resumption)
-        self.optimizer = make_optimizer(settings.optimizer, self.family.parameters)
-        self.abstract = abstract_state(self.family.parameters, self.optimizer, self.mesh)
+        self.mesh = mesh_for(self.family, settings.mesh, jax.devices())
+        stored_size = self.resumption.resolved_before("batch_size", "per_device_batch_size", run.per_device_batch_size)
+        batch_size = global_batch_size(run, self.mesh, stored_size)
+        self.program = Program(self.family, self.mesh, settings.optimizer, run.accumulation_steps)
 
         self.index = self._load_index(str(settings.data.train))
         report_dropped(self.index)
@@ -79,7 +79,7 @@ class _Job:
         self.plan = Plan(self.index, self.family.rows.limits, settings.packing, batch_size, run.seed)
         stored_steps = self.resumption.resolved_before("steps", "epochs", run.epochs)
         self.steps = run.steps or stored_steps or self.plan.steps_in(run.epochs)
-        self.schedule = make_schedule(settings.optimizer, self.steps)
+        self.train_step = self.program.train_step(self.steps)
 
         self.eval_index = self._load_index(settings.data.eval) if settings.data.eval else None
         self.evaluator = None
@@ -89,9 +89,9 @@ class _Job:
 
     def starting_point(self) -> tuple[TrainState, History]:
         if self.resumption:
-            return self.resumption.restore(self.abstract, self.described_data, self.steps)
+            return self.resumption.restore(self.program.abstract, self.described_data, self.steps)
         params, _ = self.source.load_params(self.family, self.mesh, self.settings.run.seed)
-        return create_state(params, self.family.parameters, self.optimizer, self.abstract), History()
+        return create_state(params, self.family.parameters, self.program.optimizer, self.program.abstract), History()
 
     def record(self, render_config: Callable[[Settings], str]) -> None:
         """Gives the workdir all that resuming and exporting need beside a checkpoint."""
@@ -107,14 +107,7 @@ class _Job:
 
     def run(self, state: TrainState, history: History) -> TrainState:
         settings, run = self.settings, self.settings.run
-        step = make_train_step(
-            self.family,
-            self.optimizer,
-            self.schedule,
-            self.abstract,
-            micro_batches=run.accumulation_steps,
-            clip_norm=settings.optimizer.clip_norm,
-        )
+        requests = partitioning.from_each_host(self.mesh, np.array(Requests()))
         key = jax.random.key(run.seed)
         evaluation = settings.evaluation if self.evaluator else None
         remaining = self.steps - history.step
@@ -124,7 +117,7 @@ class _Job:
         )
         with stop_requests() as stop, contextlib.closing(writer), batches as stream, Display() as display:
             loop = Loop(
-                train_step=lambda state, batch: step(state, batch, key),
+                train_step=lambda state, batch: self.train_step(state, batch, requests, key),
                 save=functools.partial(writer.save, run=self._describe()),
                 evaluator=self.evaluator,
                 calendar=Calendar(self.steps, run.log_every, settings.checkpoints.every, evaluation),
@@ -160,11 +153,3 @@ class _Job:
         model = self.resumption.run.get("model", self.described_model)
         restore_step = self.settings.checkpoints.restore_step
         return {"model": model, "data": self.described_data, "size": size, "restore_step": restore_step}
-
-
-def _batch_size(run: Run, mesh: Mesh, resumption: resume.Resumption) -> int:
-    stored = resumption.resolved_before("batch_size", "per_device_batch_size", run.per_device_batch_size)
-    derived = run.per_device_batch_size * partitioning.batch_shards(mesh) * run.accumulation_steps
-    batch_size = run.batch_size or stored or derived
-    partitioning.check_batch_size("The batch size", batch_size, mesh, run.accumulation_steps)
-    return batch_size

@@ -1,5 +1,7 @@
 """The compiled step by itself, on a chosen mesh."""
 
+import math
+
 import jax
 import numpy as np
 
@@ -7,11 +9,11 @@ from spmd_asr import partitioning, settings
 from spmd_asr.models.parameters import sharded_shapes
 from spmd_asr.training.optimizer import make_optimizer, make_schedule
 from spmd_asr.training.state import abstract_state, create_state
-from spmd_asr.training.step import make_train_step
+from spmd_asr.training.step import Requests, make_train_step
 
 
 def mesh_of(*shape):
-    return partitioning.make_mesh(partitioning.MeshShape(*shape or (1, 1, 1)))
+    return partitioning.make_mesh(partitioning.MeshShape(*shape or (1, 1, 1)), jax.devices()[: math.prod(shape)])
 
 
 def params_of(family, seed=0):
@@ -61,7 +63,8 @@ class Stepper:
         return jax.tree.map(np.array, self.state)
 
     def _arguments(self, rows):
-        return self.state, partitioning.global_batch(self.mesh, len(rows["audio"]), rows), jax.random.key(0)
+        batch = partitioning.global_batch(self.mesh, len(rows["audio"]), rows)
+        return self.state, batch, partitioning.from_each_host(self.mesh, np.array(Requests())), jax.random.key(0)
 
 
 def assert_close(actual, expected, tolerance):

@@ -37,8 +37,8 @@ class WhisperFamily:
         self.blueprint = Blueprint(functools.partial(network, self.arch, execution), config.trainable(model))
         self.parameters, self.axis_sizes, self.dtype = self.blueprint.specs, self.arch.axis_sizes, execution.dtype
 
-    def forward_flops(self, bucket: int) -> int:
-        return self.arch.forward_flops(bucket)
+    def training_flops(self, bucket: int) -> int:
+        return 3 * self.arch.forward_flops(bucket)
 
     def initial_params(self, shapes: Shapes, seed: int) -> Params:
         if self._model.from_scratch:

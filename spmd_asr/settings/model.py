@@ -1,0 +1,59 @@
+"""The model, and how to compute with it."""
+
+import dataclasses
+from typing import Any, Literal
+
+from spmd_asr.settings.validation import (
+    Count,
+    Group,
+    Hook,
+    Rate,
+    Text,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model(Group):
+    """The model to start from, and how to compute with it."""
+
+    name: Text | None = None
+    """A Hub name, a model folder or a workdir. Private Hub models need `HF_TOKEN` or `hf auth login`."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub model."""
+    step: Count | Literal["best"] | None = None
+    """The checkpoint to take from a workdir. None means the last."""
+    cache_dir: Text | None = None
+    """Where Hub downloads are kept. None means the Hugging Face default."""
+    config: Text | None = None
+    """A Hub name, folder or JSON file to take `config.json` from, in place of `name`."""
+    tokenizer: Text | None = None
+    """A Hub name or folder to take the tokenizer from, in place of `name`."""
+    feature_extractor: Text | None = None
+    """A Hub name or folder to take `preprocessor_config.json` from, in place of `name`."""
+    from_scratch: bool = False
+    """Start from random weights, so that only a config and a tokenizer are needed."""
+    config_overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Values that replace those of `config.json`, such as `{'decoder_layers': 2}` with `from_scratch`."""
+    network: Hook | None = None
+    """A subclass of the Whisper network, with the same parameters, to compute with in its place."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type of activations and matrix products. `auto` is bfloat16 on TPUs and on GPUs that have it, and otherwise
+    float32. Weights, norm statistics, softmax and loss are always float32."""
+    remat: Literal["auto", "none", "matmuls", "attention", "full"] = "auto"
+    """What a layer keeps for the backward pass: everything (`none`), the results of projections and attention
+    (`matmuls`), those of attention alone (`attention`), or only its input (`full`). `auto` is `none` up to
+    whisper-base's size and `attention` above."""
+    scan_layers: bool = True
+    """Compile one layer and loop over it. False unrolls the loop. Checkpoints are the same either way."""
+    freeze: tuple[Literal["encoder", "convolutions", "decoder", "token_embedding", "decoder_positions"], ...] = ()
+    """Parts that stay as they are, with no gradients or optimizer state."""
+    dropout: Rate | None = None
+    """Dropout on embeddings and on each block's output. Here and below, None keeps the model's own rate."""
+    attention_dropout: Rate | None = None
+    """Dropout on attention weights."""
+    activation_dropout: Rate | None = None
+    """Dropout inside the feed-forward blocks."""
+    encoder_layerdrop: Rate | None = None
+    """The chance that a step skips an encoder layer."""
+    decoder_layerdrop: Rate | None = None
+    """The chance that a step skips a decoder layer."""

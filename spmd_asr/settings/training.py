@@ -1,0 +1,121 @@
+"""The run, its updates and what happens between them."""
+
+import dataclasses
+from typing import Literal
+
+from spmd_asr.settings.validation import (
+    Count,
+    Group,
+    Hook,
+    Natural,
+    NonNegative,
+    Positive,
+    Rate,
+    Seed,
+    Text,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run(Group):
+    """Where a run lives, how long it is, and how large its updates are."""
+
+    workdir: Text | None = None
+    """The folder for checkpoints, metrics and the export. It is never wiped."""
+    steps: Count | None = None
+    """Optimizer updates in all. Wins over `epochs`."""
+    epochs: Positive = 1.0
+    """Passes over the training data, where `steps` is not set. Turned into steps once, when the run starts."""
+    batch_size: Count | None = None
+    """Rows per update, over all devices and micro-batches. Wins over `per_device_batch_size`."""
+    per_device_batch_size: Count = 4
+    """Rows that a device holds in one micro-batch; devices along `tensor` hold the same rows. Turned into
+    `batch_size` once, when the run starts."""
+    accumulation_steps: Count = 1
+    """Micro-batches per update. More of them need less memory and give the same update."""
+    seed: Seed = 0
+    """Decides the data order, dropout and random weights."""
+    log_every: Count = 10
+    """Steps between lines of `metrics.jsonl`. The last step always has one."""
+    max_nonfinite_steps: Count = 10
+    """This many skipped steps in a row end the run with status 3."""
+    compilation_cache: Text | bool = True
+    """A folder for compiled programs, or False for none. True means `$JAX_COMPILATION_CACHE_DIR` if it is set, else
+    `W/compilation_cache` with several hosts or a bucket, and else `spmd_asr/jax` in the user's cache folder."""
+    watchdog_seconds: Positive | None = 1800.0
+    """End the process with stack traces after this long without a step, a decoded batch or a compile on any host."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer(Group):
+    """AdamW, or another Optax optimizer, and its schedule."""
+
+    learning_rate: Positive = 1e-5
+    """The peak rate."""
+    schedule: Literal["linear", "cosine", "constant"] | Hook = "linear"
+    """What follows the warm-up. A reference, such as `@optax.exponential_decay`, must make an Optax schedule, and
+    replaces both `learning_rate` and the warm-up."""
+    warmup_steps: Natural = 0
+    """Updates over which the rate rises to its peak."""
+    clip_norm: Positive | None = 1.0
+    """The largest global gradient norm. None turns clipping off."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay. Biases and norms get none."""
+    beta1: Rate = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: Rate = 0.98
+    """AdamW's decay of the second moment."""
+    epsilon: Positive = 1e-6
+    """AdamW's epsilon."""
+    factory: Hook | None = None
+    """An optimizer in place of AdamW, such as `@optax.lion`. It gets the learning rate and weight decay from here,
+    and the rest from its own bindings: `optax.lion.b2 = 0.99`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoints(Group):
+    """Saving and resuming."""
+
+    every: Count = 500
+    """Steps between checkpoints. Evaluated steps and the last step are saved as well."""
+    every_minutes: Positive | None = 30.0
+    """Also save when this long has passed since the last checkpoint, as a preemption may come without notice."""
+    keep: Count | None = 3
+    """How many of the latest are kept, beside the best. None keeps all."""
+    keep_every: Count | None = None
+    """Steps that are a multiple of this are saved, and kept for good."""
+    restore_step: Count | None = None
+    """Go back to this checkpoint, once. Later ones are moved aside, and the same command then resumes as usual."""
+    allow_new_data_order: bool = False
+    """Resume although the data, seed, batch size, targets or packing changed. Weights, optimizer and step carry on,
+    and the new data order starts from its beginning."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation(Group):
+    """Decoding and scoring."""
+
+    every: Count = 500
+    """Steps between evaluations of the validation set. The last step is always evaluated."""
+    at_start: bool = True
+    """Evaluate at step 0 too, as the baseline."""
+    batch_size: Count | None = None
+    """Rows decoded at once, over all devices. Wins over `per_device_batch_size`."""
+    per_device_batch_size: Count = 8
+    """Rows decoded at once on a device."""
+    max_new_tokens: Count | None = None
+    """The most tokens decoded for a row. None allows the decoder's full length."""
+    normalizer: Literal["default", "english", "basic"] = "default"
+    """Applied to references and hypotheses for `wer` and `cer`. `english` and `basic` are Whisper's own."""
+    metric: Literal["auto", "wer", "cer", "exact_wer", "exact_cer", "loss"] = "auto"
+    """Picks the best checkpoint. `auto` is `cer` if most rows are in a language without spaces, and else `wer`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile(Group):
+    """A trace of chosen steps on host 0, in `W/tensorboard`, for XProf or TensorBoard."""
+
+    first_step: Count | None = None
+    """The first step that is traced. None traces nothing."""
+    steps: Count = 3
+    """How many steps are traced."""
