@@ -1,13 +1,18 @@
 """The ways a command ends on purpose, each with its exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+CRASHED = 1
 
 
 class StopError(Exception):
     """Ends a command with one message and no traceback."""
 
     exit_status: int
+
+    def report(self) -> str:
+        return f"spmd-asr: error: {self}"
 
 
 class InputError(StopError):
@@ -26,6 +31,20 @@ class PreemptedError(StopError):
     """The run was asked to stop, and saved first."""
 
     exit_status = 75
+
+    def report(self) -> str:
+        return f"spmd-asr: {self}"
+
+
+class DiskFullError(StopError):
+    exit_status = CRASHED
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and the errors that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,27 +1,107 @@
-"""Writes that appear whole or not at all."""
+"""Paths on disk or in a `gs://` bucket, and writes that appear whole or not at all."""
 
+import atexit
 import contextlib
+import errno
 import json
 import os
+import posixpath
+import re
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from spmd_asr.errors import InputError
+import fsspec
+from etils import epath
+
+from spmd_asr.errors import DiskFullError, InputError, causes
+
+Location: TypeAlias = Path | epath.Path
+
+_BUCKET = "gs://"
+_SCRATCH = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+# TensorStore and gcsfs raise plain errors for these, with the status in the text.
+_ACCESS_TEXT = re.compile(
+    "^Forbidden|RESOURCE_EXHAUSTED|ABORTED|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE"
+)
+_ACCESS_ERRORS = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOTCONN, errno.ESTALE}
+
+# Other hosts and TensorStore write to a bucket without gcsfs knowing, so a listing that it remembers goes stale.
+fsspec.config.conf.setdefault("gcs", {}).update(use_listings_cache=False)
 
 
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another path.") from error
+def locate(path: str | Location) -> Location:
+    text = os.fspath(path)
+    return epath.Path(_BUCKET + posixpath.normpath(text.removeprefix(_BUCKET))) if in_bucket(text) else Path(text)
+
+
+def in_bucket(path: str | Location) -> bool:
+    return os.fspath(path).startswith(_BUCKET)
+
+
+def is_network_error(error: BaseException) -> bool:
+    return isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(("aiohttp", "gcsfs"))
+
+
+def is_access_error(error: BaseException) -> bool:
+    """Whether a read failed on the way to the file, and so says nothing about what is in it."""
+    return any(
+        is_network_error(cause) or getattr(cause, "errno", None) in _ACCESS_ERRORS or _ACCESS_TEXT.search(str(cause))
+        for cause in causes(error)
+    )
 
 
 @contextlib.contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that becomes `path` if the block succeeds."""
+def full_disk_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not any(os.strerror(code) in str(cause) for cause in causes(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise DiskFullError(
+            "The disk is full. What was saved before is intact: make room, and run the same command again."
+        ) from error
+
+
+def make_folder(folder: Location) -> None:
+    if in_bucket(folder):
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another path.") from error
+
+
+def names_in(folder: Location) -> list[str]:
+    """Empty if there is no such folder."""
+    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+    return sorted(name for name in names if name != folder.name or not in_bucket(folder))  # its own placeholder
+
+
+def local_folder(folder: Location, names: Iterable[str]) -> Path:
+    """`folder` itself, or for a bucket a copy of those of `names` that it has, which lasts as long as the process."""
+    if not in_bucket(folder):
+        return Path(folder)
+    copy = Path(tempfile.mkdtemp(prefix="spmd_asr-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    for name in set(names).intersection(names_in(folder)):
+        _bucket().get_file(str(folder / name), str(copy / name))
+    return copy
+
+
+@contextlib.contextmanager
+def staged_file(path: Location) -> Iterator[Path]:
+    """Yields a local scratch path that becomes `path` if the block succeeds."""
+    if in_bucket(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, "file")
+            _bucket().put_file(os.path.join(folder, "file"), str(path))
+        return
     make_folder(path.parent)
     scratch = _scratch_beside(path)
     try:
@@ -33,8 +113,19 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder that replaces `path` if the block succeeds."""
+def staged_folder(path: Location, marker: str) -> Iterator[Path]:
+    """Yields a local scratch folder that replaces `path` if the block succeeds.
+
+    A bucket cannot rename a folder. There the file `marker` goes first and comes last, so it shows that all is there.
+    """
+    if in_bucket(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+            for name in sorted(names_in(path), key=lambda name: name != marker):
+                _bucket().rm(str(path / name), recursive=True)
+            for name in sorted(os.listdir(folder), key=lambda name: name == marker):
+                _bucket().put_file(os.path.join(folder, name), str(path / name))
+        return
     scratch, replaced = _scratch_beside(path), _scratch_beside(path)
     make_folder(scratch)
     try:
@@ -49,17 +140,48 @@ def staged_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Location, text: str) -> None:
     with staged_file(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Location, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def _scratch_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def copy_files(source: Path, target: Location) -> None:
+    """Each file under `source` appears whole, and other files in `target` stay."""
+    for file in filter(Path.is_file, source.rglob("*")):
+        with staged_file(target / file.relative_to(source)) as scratch:
+            shutil.copyfile(file, scratch)
+
+
+def move_folder(source: Location, target: Location) -> None:
+    if not in_bucket(source):
+        make_folder(target.parent)
+        source.rename(target)
+        return
+    bucket, prefix = _bucket(), str(source).removeprefix(_BUCKET)
+    files = bucket.find(str(source))
+    for file in files:
+        bucket.cp_file(file, str(target) + file.removeprefix(prefix))
+    for file in files:
+        bucket.rm_file(file)
+
+
+def remove_scratch(folder: Location) -> None:
+    """Clears away what writes that were killed left directly in `folder`."""
+    for name in filter(_SCRATCH.fullmatch, [] if in_bucket(folder) else names_in(folder)):
+        path = Path(folder, name)
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _bucket() -> Any:
+    return fsspec.filesystem("gcs")
+
+
+def _scratch_beside(path: Location) -> Path:
+    return Path(path).with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def _flush(path: Path) -> None:

@@ -21,7 +21,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 def _compilation_cache(tmp_path_factory, worker_id):
     """Tests and their subprocesses share compiled programs, and leave the user's cache alone."""
     own = tmp_path_factory.getbasetemp()
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str((own if worker_id == "master" else own.parent) / "compiled")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str((own if worker_id == "master" else own.parent) / "compiled"))
     use_compilation_cache(True)
 
 

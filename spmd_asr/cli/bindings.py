@@ -14,6 +14,7 @@ from typing import Any
 import gin
 import optax
 
+from spmd_asr import storage
 from spmd_asr.errors import InputError, did_you_mean
 from spmd_asr.settings import Settings
 
@@ -25,6 +26,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
 _VERSION_LINE = re.compile(r"# spmd_asr config, format version (\d+)")
 _PATHS = ("Run.workdir", "Run.compilation_cache", "Model.cache_dir", "Data.train", "Data.eval")
+_OF_ONE_LAUNCH = ("Cluster.coordinator", "Cluster.num_processes", "Cluster.process_id")
 _PATHS_OR_HUB_NAMES = ("Model.name", "Model.config", "Model.tokenizer", "Model.feature_extractor")
 
 
@@ -43,11 +45,26 @@ def load_settings(files: Sequence[str], bindings: Sequence[str], values: Mapping
 
 def render_config(settings: Settings) -> str:
     """Every setting, and the imports and bindings of any hooks. Call it after `load_settings`."""
-    for field, group in GROUPS.items():
-        for name, value in vars(getattr(settings, field)).items():
-            if not callable(value):  # a hook stays bound to its reference
-                gin.bind_parameter(f"spmd_asr.{group.__name__}.{name}", value)
+    for binding, value in _by_binding(settings).items():
+        if not callable(value):  # a hook stays bound to its reference
+            gin.bind_parameter(f"spmd_asr.{binding}", None if binding in _OF_ONE_LAUNCH else value)
     return f"# spmd_asr config, format version {FORMAT_VERSION}\n\n{gin.config_str(max_line_length=120)}"
+
+
+def common_to_all_hosts(settings: Settings) -> dict[str, str]:
+    """The settings that hosts must agree on. Paths may differ, since what lies there is compared when it is read."""
+    common = {}
+    for binding, value in _by_binding(settings).items():
+        if binding in _PATHS + _PATHS_OR_HUB_NAMES:
+            common[binding] = "given" if value else "not given"
+        elif binding not in _OF_ONE_LAUNCH:
+            common[binding] = re.sub(" at 0x[0-9a-f]+", "", repr(value))
+    return common
+
+
+def _by_binding(settings: Settings) -> dict[str, Any]:
+    groups = (getattr(settings, field) for field in GROUPS)
+    return {f"{type(group).__name__}.{name}": value for group in groups for name, value in vars(group).items()}
 
 
 @functools.cache
@@ -124,7 +141,9 @@ def _resolve(binding: str, value: Any) -> Any:
         return functools.partial(inspect.unwrap(value), **gin.get_bindings(value))
     if not isinstance(value, str) or not value.strip() or binding not in _PATHS + _PATHS_OR_HUB_NAMES:
         return value
+    if storage.in_bucket(value):
+        return str(storage.locate(value))
     if "://" in value:
-        raise InputError(f"{binding} is {value!r}, but only local paths are supported. Mount or copy it.")
+        raise InputError(f"{binding} is {value!r}, but only local and gs:// paths are supported. Mount or copy it.")
     path = os.path.expanduser(value)
     return os.path.abspath(path) if binding in _PATHS or os.path.exists(path) else value

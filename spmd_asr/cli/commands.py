@@ -1,13 +1,16 @@
 """Each command: from parsed arguments to its job."""
 
 import argparse
+import importlib.metadata
 from pathlib import Path
 
-from spmd_asr.cli.bindings import load_settings, render_config
+from spmd_asr import hardware, storage
+from spmd_asr.cli.bindings import common_to_all_hosts, load_settings, render_config
 from spmd_asr.cli.flags import flag_bindings
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import format_results
 from spmd_asr.settings import Settings, required
+from spmd_asr.training import cluster
 from spmd_asr.training.evaluate import evaluate
 from spmd_asr.training.export import export
 from spmd_asr.training.train import train
@@ -22,21 +25,31 @@ def run(arguments: argparse.Namespace) -> None:
         files = ["recipes/demo.gin", *files]
         values |= {"Data.train": str(DEMO_CORPUS / "train.jsonl"), "Data.eval": str(DEMO_CORPUS / "test.jsonl")}
     settings = load_settings(files, arguments.gin_param, values)
+    hardware.apply_compiler_flags(settings.hardware)
+    with cluster.joined(settings.cluster), storage.full_disk_explained():
+        versions = {name: importlib.metadata.version(name) for name in ("spmd-asr", "jax")}
+        common = {"command": arguments.command, **versions, **common_to_all_hosts(settings)}
+        cluster.check_agreement(common, "Install the same versions, and give every host the same command.")
+        _run_job(arguments, settings)
+
+
+def _run_job(arguments: argparse.Namespace, settings: Settings) -> None:
     match arguments.command:
         case "demo":
-            _demo(settings)
+            train(settings, render_config)
+            if cluster.is_leader():
+                _print_demo_result(_workdir(settings))
         case "train":
             train(settings, render_config)
         case "evaluate":
-            outcome = evaluate(settings, arguments.output)
-            print(format_results(outcome.name, outcome.results))
+            outcome = evaluate(settings, storage.locate(arguments.output))
+            if cluster.is_leader():
+                print(format_results(outcome.name, outcome.results))
         case "export":
-            export(_workdir(settings), settings.model.step, arguments.output, settings.mesh)
+            export(_workdir(settings), settings.model.step, storage.locate(arguments.output), settings.mesh)
 
 
-def _demo(settings: Settings) -> None:
-    train(settings, render_config)
-    workdir = _workdir(settings)
+def _print_demo_result(workdir: Workdir) -> None:
     scores = {line["step"]: line["eval/test/wer"] for line in read_metrics(workdir.metrics) if "eval/test/wer" in line}
     print("Synthetic speech about medicines, scored on sentences that training never saw.")
     if 0 in scores:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 from spmd_asr.errors import InputError
@@ -41,8 +40,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--save-every": ("Checkpoints.every", {"type": int, "help": "steps between checkpoints"}),
     "--log-every": ("Run.log_every", {"type": int, "help": "steps between lines of metrics"}),
     "--pack": ("Packing.enabled", {"action": argparse.BooleanOptionalAction, "help": "join short clips into rows"}),
+    "--coordinator": ("Cluster.coordinator", {"metavar": "HOST:PORT", "help": "process 0, outside a known cluster"}),
+    "--num-processes": ("Cluster.num_processes", {"type": int, "help": "how many processes there are"}),
+    "--process-id": ("Cluster.process_id", {"type": int, "help": "this one's number, from 0"}),
 }
-_TUNING = "--workdir --steps --batch-size --learning-rate --dropout --mesh --save-every --log-every --pack"
+_HOSTS = "--mesh --coordinator --num-processes --process-id"
+_TUNING = f"--workdir --steps --batch-size --learning-rate --dropout --save-every --log-every --pack {_HOSTS}"
 _COMMANDS = {
     "demo": ("Fine-tune whisper-tiny on the bundled synthetic corpus, and print WER before and after.", _TUNING),
     "train": (
@@ -51,9 +54,9 @@ _COMMANDS = {
     ),
     "evaluate": (
         "Score a model, and write results.json and predictions.jsonl.",
-        "--model --step --data --language --batch-size --mesh",
+        f"--model --step --data --language --batch-size {_HOSTS}",
     ),
-    "export": ("Write a checkpoint as a Hugging Face model folder.", "--workdir --step --mesh"),
+    "export": ("Write a checkpoint as a Hugging Face model folder.", f"--workdir --step {_HOSTS}"),
 }
 _REBOUND = {("evaluate", "--batch-size"): "Evaluation.batch_size"}
 
@@ -76,7 +79,7 @@ def make_parser() -> argparse.ArgumentParser:
             shown |= options | {"help": f"{options['help']} ({binding})"}
             command.add_argument(flag, dest=binding, **shown)
         if name in ("evaluate", "export"):
-            command.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="where to write")
+            command.add_argument("--output", required=True, metavar="FOLDER", help="where to write")
         repeatable: dict[str, Any] = {"action": "append", "default": []}
         command.add_argument("--gin_file", metavar="FILE", help="a path or a shipped file; repeatable", **repeatable)
         command.add_argument("--gin_param", metavar="BINDING", help="'Name.field=value'; repeatable", **repeatable)

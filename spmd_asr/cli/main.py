@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from spmd_asr.cli.flags import make_parser
-from spmd_asr.errors import PreemptedError, StopError
+from spmd_asr.errors import StopError
 
 _INTERRUPTED = 130
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         commands.run(arguments)
     except StopError as stop:
-        print(f"spmd-asr: {'' if isinstance(stop, PreemptedError) else 'error: '}{stop}", file=sys.stderr)
+        print(stop.report(), file=sys.stderr)
         return stop.exit_status
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -31,7 +31,7 @@ class _StandardError(logging.Handler):
     """Looks the stream up for each record, because a progress bar replaces it to keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         sys.stderr.write(f"{prefix}{self.format(record)}\n")
 
 

@@ -3,11 +3,14 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
 import soxr
+
+from spmd_asr import storage
+from spmd_asr.storage import Location
 
 # Manifests round their durations, and the headers of compressed files estimate them.
 _SHORTFALL_SECONDS = 0.25
@@ -18,12 +21,13 @@ class UnreadableAudioError(Exception):
     """A missing or corrupt file. It costs one clip, not the run."""
 
 
-def check_exists(path: Path) -> None:
-    if not os.path.isfile(path):
+def check_exists(path: Location) -> None:
+    """In a bucket, where asking costs as much as reading, a missing file is found when it is read."""
+    if not storage.in_bucket(path) and not os.path.isfile(path):
         raise UnreadableAudioError(f"{path} does not exist")
 
 
-def seconds_after(path: Path, offset: float) -> float:
+def seconds_after(path: Location, offset: float) -> float:
     """The length of the file past `offset`, from its header."""
     with _opened(path) as file:
         if file.frames >= _UNKNOWN_LENGTH:
@@ -38,7 +42,7 @@ def sample_count(duration: float, sample_rate: int) -> int:
     return round(duration * sample_rate)
 
 
-def read_audio(path: Path, offset: float, duration: float, sample_rate: int) -> np.ndarray:
+def read_audio(path: Location, offset: float, duration: float, sample_rate: int) -> np.ndarray:
     """At most `sample_count(duration, sample_rate)` float32 samples. Only that part of the file is decoded."""
     with _opened(path) as file:
         file_rate = file.samplerate
@@ -57,11 +61,41 @@ def read_audio(path: Path, offset: float, duration: float, sample_rate: int) -> 
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+def _opened(path: Location) -> Iterator[soundfile.SoundFile]:
     check_exists(path)
     try:
-        with soundfile.SoundFile(path) as file:
+        with _source(path) as source, soundfile.SoundFile(source) as file:
             yield file
+    except FileNotFoundError as error:
+        raise UnreadableAudioError(f"{path} does not exist") from error
     except (soundfile.SoundFileError, TypeError) as error:  # TypeError: a .raw file, which has no header
         reason = str(getattr(error, "error_string", error)).rstrip(".")
         raise UnreadableAudioError(f"{path} cannot be decoded as WAV, FLAC, MP3, Ogg or AIFF ({reason})") from error
+
+
+def _source(path: Location) -> contextlib.AbstractContextManager[Any]:
+    return _BucketFile(path) if storage.in_bucket(path) else contextlib.nullcontext(path)
+
+
+class _BucketFile:
+    """Keeps a network error until the decoder is done, which would take it for the end of a corrupt file."""
+
+    def __init__(self, path: Location) -> None:
+        self._file = path.open("rb")
+        self.seek, self.tell = self._file.seek, self._file.tell
+        self._error: Exception | None = None
+
+    def read(self, size: int) -> bytes | str:
+        try:
+            return b"" if self._error else self._file.read(size)
+        except Exception as error:
+            self._error = error
+            return b""
+
+    def __enter__(self) -> "_BucketFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+        if self._error:
+            raise self._error

@@ -37,8 +37,8 @@ class Piece(NamedTuple):
 @contextlib.contextmanager
 def training_batches(
     index: Index, rows: RowFormat, plan: Plan, cursor: Cursor, steps: int, mesh: Mesh, data: settings.Data
-) -> Iterator[Iterator[tuple[Batch, Cursor]]]:
-    """The next `steps` batches, each with the cursor that follows it."""
+) -> Iterator[Iterator[tuple[Batch, PlannedBatch]]]:
+    """The next `steps` batches, each with its place in the plan."""
     planned = _LookAhead(plan.batches(cursor))
 
     def load(step: int, row: int) -> Row:
@@ -48,7 +48,7 @@ def training_batches(
         return rows.training_row(clips, batch.bucket) | _tallies(clips, len(wanted), rows.limits)
 
     with _prefetched(load, steps, plan.batch_size, mesh, data) as batches:
-        yield ((batch, planned.release(step).following) for step, batch in enumerate(batches))
+        yield ((batch, planned.release(step)) for step, batch in enumerate(batches))
 
 
 def evaluation_pieces(index: Index, limits: RowLimits) -> list[Piece]:

@@ -5,10 +5,9 @@ import functools
 import hashlib
 import itertools
 import logging
-import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,7 @@ from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline import audio, manifest
 from spmd_asr.input_pipeline.manifest import Utterance
 from spmd_asr.input_pipeline.rows import RowFormat
+from spmd_asr.storage import Location
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,9 @@ _UTTERANCE_COLUMNS = [field.name for field in dataclasses.fields(Utterance)]
 class Index:
     """Every row of a manifest, in its order. Rows that training drops stay in, with the reason."""
 
-    manifest: Path
+    manifest: Location
     table: pa.Table
+    cached: bool = False
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -97,11 +98,11 @@ class Index:
         return digest.hexdigest()[:16]
 
 
-def load_index(path: Path, rows: RowFormat, data: settings.Data, cache: Path | None = None) -> Index:
+def load_index(path: Location, rows: RowFormat, data: settings.Data, cache: Location | None = None) -> Index:
     """Builds the index, or takes it from `cache`, so that a restart does not visit every audio file again."""
-    manifest.check_manifest_exists(path)
-    cached = _cache_file(cache, path, rows) if cache else None
-    index = Index(path, _read_cache(cached) or _build(path, rows, data.read_threads))
+    cached = cache_file(cache, path, rows) if cache else None
+    table = _read_cache(cached)
+    index = Index(path, table or _build(path, rows, data.read_threads), cached=table is not None)
     if not len(index):
         raise InputError(f"The manifest {path} has no rows. Give it a line for each clip.")
     faults = index.table["fault"].drop_null()
@@ -110,14 +111,14 @@ def load_index(path: Path, rows: RowFormat, data: settings.Data, cache: Path | N
     return index
 
 
-def save_index(index: Index, rows: RowFormat, cache: Path) -> None:
-    path = _cache_file(cache, index.manifest, rows)
-    if _read_cache(path) is None:
+def save_index(index: Index, rows: RowFormat, cache: Location) -> None:
+    if not index.cached:
+        path = cache_file(cache, index.manifest, rows)
         with storage.staged_file(path) as staged, pa.ipc.new_file(str(staged), _SCHEMA) as writer:
             writer.write_table(index.table)
 
 
-def check_unreadable(unreadable: int, clips: int, data: settings.Data, path: Path, detail: str = "") -> None:
+def check_unreadable(unreadable: int, clips: int, data: settings.Data, path: Location, detail: str = "") -> None:
     if unreadable > data.max_unreadable_share * clips:
         raise InputError(
             f"{unreadable} of {clips} clips in {path} are missing or corrupt. {detail}Mend the files (paths are "
@@ -138,7 +139,7 @@ def report_dropped(index: Index) -> None:
         log.warning("Dropped from %s: %s", index.manifest, report)
 
 
-def _build(path: Path, rows: RowFormat, threads: int) -> pa.Table:
+def _build(path: Location, rows: RowFormat, threads: int) -> pa.Table:
     utterances, batches = manifest.read_manifest(path), []
     with ThreadPoolExecutor(threads) as pool:
         while chunk := list(itertools.islice(utterances, _CHUNK_ROWS)):
@@ -148,7 +149,7 @@ def _build(path: Path, rows: RowFormat, threads: int) -> pa.Table:
     return pa.Table.from_batches(batches, _SCHEMA)
 
 
-def _probe(path: Path, utterance: Utterance) -> tuple[float, str | None]:
+def _probe(path: Location, utterance: Utterance) -> tuple[float, str | None]:
     """The utterance's duration, and its file's fault if it has one."""
     try:
         file = manifest.audio_path(path, utterance.audio)
@@ -160,7 +161,9 @@ def _probe(path: Path, utterance: Utterance) -> tuple[float, str | None]:
     return utterance.duration, None if utterance.duration else f"{file} is given a duration of 0"
 
 
-def _entry(path: Path, rows: RowFormat, utterance: Utterance, duration: float, fault: str | None) -> dict[str, object]:
+def _entry(
+    path: Location, rows: RowFormat, utterance: Utterance, duration: float, fault: str | None
+) -> dict[str, object]:
     try:
         measure = rows.measure(utterance)
     except InputError as error:
@@ -171,18 +174,22 @@ def _entry(path: Path, rows: RowFormat, utterance: Utterance, duration: float, f
     return vars(utterance) | measure._asdict() | measured
 
 
-def _cache_file(cache: Path, path: Path, rows: RowFormat) -> Path:
+def cache_file(cache: Location, path: Location, rows: RowFormat) -> Location:
+    """Named by the manifest's content and the rules that measure it."""
+    manifest.check_manifest_exists(path)
+    digest = hashlib.sha256(rows.fingerprint.encode())
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(rows.fingerprint.encode())
+        while chunk := file.read(2**22):
+            digest.update(cast(bytes, chunk))
     return cache / f"v{FORMAT_VERSION}-{digest.hexdigest()[:16]}.arrow"
 
 
-def _read_cache(path: Path | None) -> pa.Table | None:
-    if path is None or not os.path.isfile(path):
+def _read_cache(path: Location | None) -> pa.Table | None:
+    if path is None or not path.exists():
         return None
+    local = storage.local_folder(path.parent, [path.name]) / path.name
     try:
-        return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        return pa.ipc.open_file(pa.memory_map(str(local))).read_all()
     except (OSError, pa.ArrowInvalid):
         log.warning("The cached index %s is damaged, and will be made again.", path)
         return None

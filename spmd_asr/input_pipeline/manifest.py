@@ -2,14 +2,16 @@
 
 import codecs
 import dataclasses
+import io
 import json
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
+from spmd_asr import storage
 from spmd_asr.errors import InputError
+from spmd_asr.storage import Location
 
 MAX_LINE_CHARACTERS = 1_000_000
 _COLUMNS = ("audio", "text", "id", "offset", "duration", "speaker", "language", "task")
@@ -30,10 +32,10 @@ class Utterance:
     task: str | None = None
 
 
-def read_manifest(path: Path) -> Iterator[Utterance]:
+def read_manifest(path: Location) -> Iterator[Utterance]:
     encoding = _encoding(path)
     # Undecodable bytes come through as surrogates, so that the message can name their line.
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+    with io.TextIOWrapper(cast(IO[bytes], path.open("rb")), encoding, "surrogateescape") as file:
         number = 0
         try:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
@@ -47,23 +49,28 @@ def read_manifest(path: Path) -> Iterator[Utterance]:
             raise InputError(f"{path}, line {number}: {error}") from error
 
 
-def check_manifest_exists(path: Path) -> None:
+def check_manifest_exists(path: Location) -> None:
     _encoding(path)
 
 
-def audio_path(manifest: Path, audio: str) -> Path:
+def audio_path(manifest: Location, audio: str) -> Location:
     """Audio is relative to the manifest. Backslashes separate folders, unless a file really has them in its name."""
-    path = manifest.parent / audio
-    return manifest.parent / audio.replace("\\", "/") if "\\" in audio and not path.exists() else path
+    if storage.in_bucket(audio):
+        return storage.locate(audio)
+    path = storage.locate(manifest.parent / audio)
+    return storage.locate(manifest.parent / audio.replace("\\", "/")) if "\\" in audio and not path.exists() else path
 
 
-def _encoding(path: Path) -> str:
+def _encoding(path: Location) -> str:
     try:
         with path.open("rb") as file:
             start = file.read(4)
     except OSError as error:
+        if storage.is_network_error(error):
+            raise
+        reason = error.strerror or ("No such file" if isinstance(error, FileNotFoundError) else error)
         raise InputError(
-            f"Cannot read the manifest {path}: {error.strerror}. Give a JSON Lines file with lines like {_EXAMPLE}."
+            f"Cannot read the manifest {path}: {reason}. Give a JSON Lines file with lines like {_EXAMPLE}."
         ) from error
     if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
         return "utf-32"

@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import dataclasses
+import functools
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from spmd_asr import settings
+from spmd_asr import settings, storage
 from spmd_asr.errors import InputError
 
 CONFIG = "config.json"
@@ -28,6 +30,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_SAMPLE_BYTES = 4 * 2**20
 _SMALL_FILES = (CONFIG, GENERATION_CONFIG, CARD, *PROCESSOR_FILES, *TOKENIZER_FILES)
 
 
@@ -49,8 +52,17 @@ class ModelFiles:
         return language if isinstance(language, str) else None
 
 
-def files_in(folder: Path, name: str) -> ModelFiles:
-    return ModelFiles(name, _present(folder, _SMALL_FILES))
+def files_in(folder: storage.Location, name: str) -> ModelFiles:
+    return ModelFiles(name, _present(storage.local_folder(folder, _SMALL_FILES), _SMALL_FILES))
+
+
+def sample_digest(path: Path) -> str:
+    """Of a file's size and its two ends, which tells models apart without reading gigabytes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(_SAMPLE_BYTES)
+        file.seek(max(size - _SAMPLE_BYTES, 0))
+        return hashlib.sha256(b"%d" % size + start + file.read()).hexdigest()[:16]
 
 
 def find_files(model: settings.Model) -> ModelFiles:
@@ -87,7 +99,7 @@ def find_weights(model: settings.Model) -> list[Path]:
             f"{name} has no {WEIGHTS}. If its weights are in another format, load them in Transformers and call "
             "save_pretrained. To start from random weights, set Model.from_scratch = True."
         )
-    shards = sorted(set(_read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()))
+    shards = tuple(sorted(set(_read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())))
     folder = _fetch(name, shards, model.revision, model.cache_dir)
     return [folder / shard for shard in shards]
 
@@ -96,8 +108,10 @@ def _present(folder: Path, files: Sequence[str]) -> dict[str, Path]:
     return {file: folder / file for file in files if (folder / file).is_file()}
 
 
-def _fetch(name: str, files: Sequence[str], revision: str | None, cache_dir: str | None) -> Path:
+def _fetch(name: str, files: tuple[str, ...], revision: str | None, cache_dir: str | None) -> Path:
     """A local folder that holds those of `files` that the model has."""
+    if storage.in_bucket(name):
+        return _download(name, files)
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists() or name.startswith((".", "/", "~")):
@@ -116,6 +130,11 @@ def _fetch(name: str, files: Sequence[str], revision: str | None, cache_dir: str
             "(as in openai/whisper-small). For a private or gated model, set HF_TOKEN or run `hf auth login`."
         ) from error
     return Path(str(folder))
+
+
+@functools.cache
+def _download(folder: str, files: tuple[str, ...]) -> Path:
+    return storage.local_folder(storage.locate(folder), files)
 
 
 def _is_refusal(error: BaseException | None) -> bool:

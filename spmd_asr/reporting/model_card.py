@@ -28,7 +28,7 @@ def card_metadata(files: ModelFiles) -> dict[str, Any]:
 def derived_metadata(base: ModelFiles, languages: Sequence[str]) -> dict[str, Any]:
     """For a model fine-tuned from `base`, whose licence it keeps."""
     metadata = {key: value for key, value in card_metadata(base).items() if key in _INHERITED}
-    if not Path(base.name).exists():
+    if not (Path(base.name).exists() or storage.in_bucket(base.name)):
         metadata["base_model"] = base.name
     about = {"library_name": "transformers", "pipeline_tag": "automatic-speech-recognition", "tags": ["spmd_asr"]}
     return metadata | {"language": list(languages)} | about

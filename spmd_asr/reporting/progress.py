@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
@@ -19,7 +20,7 @@ _SECONDS_BETWEEN_DECODING_LINES = 60
 
 class Display:
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True, force_terminal=sys.stderr.isatty())
+        self._console = console or Console(stderr=True, force_terminal=sys.stderr.isatty() and jax.process_index() == 0)
         columns = (
             TextColumn("{task.description}"),
             BarColumn(),
@@ -46,7 +47,8 @@ class Display:
 
     def logged(self, step: int, steps: int, metrics: Mapping[str, Any]) -> None:
         if not self._console.is_terminal:
-            log.info("step %d/%d  %s", step, steps, self._status(steps - step, metrics["train/loss"]))
+            mfu = f"  MFU {metrics['time/mfu']:.1%}" if "time/mfu" in metrics else ""
+            log.info("step %d/%d  %s%s", step, steps, self._status(steps - step, metrics["train/loss"]), mfu)
 
     def evaluated(self, done: int, total: int) -> None:
         self._update("decoding", done, total, "")
@@ -63,10 +65,8 @@ class Display:
         status = f"loss {_number(loss, 4)}"
         if not self._recent:
             return status
-        # The first step holds the compile, so it stops counting as soon as there is another.
-        recent = list(self._recent)[1:] or list(self._recent)
-        seconds, audio_seconds = map(sum, zip(*recent, strict=True))
-        per_step = seconds / len(recent)
+        seconds, audio_seconds = map(sum, zip(*self._recent, strict=True))
+        per_step = seconds / len(self._recent)
         eta = datetime.timedelta(seconds=round(per_step * remaining))
         return f"{status}  {per_step:.2f} s/step  {audio_seconds / seconds:.0f}x real time  ETA {eta}"
 

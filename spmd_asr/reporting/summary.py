@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 
+import jax
 from jax.sharding import Mesh
 
 from spmd_asr import partitioning, settings
@@ -21,7 +22,8 @@ def log_summary(family: Family, mesh: Mesh, index: Index, plan: Plan, run: setti
     lines = [
         *parameter_table(family.parameters, mesh),
         f"GFLOPs for a row, forward and backward, by target tokens: {flops}",
-        f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind}, {partitioning.mesh_shape(mesh)}, {family.dtype}",
+        f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s), "
+        f"{partitioning.mesh_shape(mesh)}, {family.dtype}",
         f"Data: {len(index.kept):,} clips, {index.kept_seconds / 3600:,.2f} hours ({languages})",
         f"Run: {run.steps:,} steps of {plan.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
     ]

@@ -1,18 +1,22 @@
 """Orbax checkpoints. A step's folder holds `params`, `optimizer` and a JSON `record` with their checksums."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
+from spmd_asr import settings, storage
 from spmd_asr.errors import InputError
 from spmd_asr.models.parameters import Params, Shapes
+from spmd_asr.storage import Location
+from spmd_asr.training import cluster
 from spmd_asr.training.checksums import checksums
 from spmd_asr.training.history import History
 from spmd_asr.training.state import TrainState
@@ -21,6 +25,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
+_COMMITTED = "commit_success.txt"  # in a bucket, Orbax writes this where on disk it would rename the folder
+_SAVE_TIMEOUT_SECONDS = 1800
 
 
 class DamagedCheckpointError(Exception):
@@ -39,9 +45,13 @@ class Record:
 class CheckpointWriter:
     """Saves in the background. `protected` names steps to keep however old they are."""
 
-    def __init__(self, folder: Path, keep: int | None, protected: Callable[[], Collection[int]]) -> None:
+    def __init__(
+        self, folder: Location, wishes: settings.Checkpoints, protected: Callable[[], Collection[int]]
+    ) -> None:
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_LatestAndProtected(keep, protected), cleanup_tmp_directories=True
+            preservation_policy=_Keeping(wishes, protected),
+            cleanup_tmp_directories=True,
+            async_options=ocp.options.AsyncOptions(timeout_secs=_SAVE_TIMEOUT_SECONDS),
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
@@ -60,13 +70,13 @@ class CheckpointWriter:
         self._manager.close()
 
 
-def saved_steps(folder: Path) -> list[int]:
-    """Newest first. Unfinished saves have other names."""
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    return sorted((int(name) for name in names if name.isascii() and name.isdigit()), reverse=True)
+def saved_steps(folder: Location) -> list[int]:
+    """Newest first, without unfinished saves."""
+    steps = sorted((int(name) for name in storage.names_in(folder) if name.isascii() and name.isdigit()), reverse=True)
+    return [step for step in steps if not storage.in_bucket(folder) or (folder / str(step) / _COMMITTED).exists()]
 
 
-def newest_readable(folder: Path, steps: Sequence[int], read: Callable[[Path], T]) -> T:
+def newest_readable(folder: Location, steps: Sequence[int], read: Callable[[Location], T]) -> T:
     """`read` of the first of `steps` that is not damaged."""
     faults = []
     for step in steps:
@@ -75,7 +85,7 @@ def newest_readable(folder: Path, steps: Sequence[int], read: Callable[[Path], T
         except DamagedCheckpointError as error:
             faults.append(f"step {step}: {error}")
         else:
-            if faults:
+            if faults and cluster.is_leader():
                 log.warning(
                     "Falling back to step %d past damaged checkpoints in %s (%s).", step, folder, "; ".join(faults)
                 )
@@ -86,7 +96,7 @@ def newest_readable(folder: Path, steps: Sequence[int], read: Callable[[Path], T
     )
 
 
-def read_record(checkpoint: Path) -> Record:
+def read_record(checkpoint: Location) -> Record:
     try:
         stored = json.loads((checkpoint / "record" / "metadata").read_bytes())
         version, digest = stored.pop("format_version"), stored.pop("sha256")
@@ -96,19 +106,21 @@ def read_record(checkpoint: Path) -> Record:
                 "Upgrade spmd-asr."
             )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        if storage.is_access_error(error):
+            raise
         raise DamagedCheckpointError("its record is missing or cut") from error
     if digest != _digest(stored):
         raise DamagedCheckpointError("its record fails its checksum")
     return Record(**stored | {"history": History.from_json(stored["history"])})
 
 
-def read_params(checkpoint: Path, shapes: Shapes) -> Params:
-    return _read_item(checkpoint, "params", shapes, read_record(checkpoint))
+def read_params(checkpoint: Location, shapes: Shapes) -> Params:
+    return _read_item(checkpoint, "params", shapes, _agreed_record(checkpoint))
 
 
-def read_state(checkpoint: Path, abstract: TrainState) -> tuple[TrainState, Record]:
+def read_state(checkpoint: Location, abstract: TrainState) -> tuple[TrainState, Record]:
     """Sharded as `abstract` says, whatever mesh wrote it."""
-    record = read_record(checkpoint)
+    record = _agreed_record(checkpoint)
     wanted = _items(abstract)
     params, rest = (_read_item(checkpoint, item, shapes, record) for item, shapes in wanted.items())
     structure = jax.tree.structure(abstract._replace(params={}))
@@ -123,23 +135,38 @@ def _items(state: TrainState) -> dict[str, dict[str, Any]]:
     return {"params": state.params, "optimizer": named}
 
 
-def _read_item(checkpoint: Path, item: str, shapes: Shapes, record: Record) -> Params:
+def _agreed_record(checkpoint: Location) -> Record:
+    with cluster.together(DamagedCheckpointError):
+        return read_record(checkpoint)
+
+
+def _read_item(checkpoint: Location, item: str, shapes: Shapes, record: Record) -> Params:
+    """Damage may lie in the shards of one host alone, and all hosts must learn of it."""
     expected = record.checksums[item]
     if differing := sorted(expected.keys() ^ shapes.keys()):
         raise InputError(
             f"The {item} in {checkpoint} do not fit these settings, starting with {differing[0]}. "
             f"Use the settings in {checkpoint.parent.parent / 'config.gin'}."
         )
-    try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            arrays: Params = checkpointer.restore((checkpoint / item).resolve(), shapes)
-    except Exception as error:  # Orbax raises a bare Exception for cut data
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            raise
-        raise DamagedCheckpointError(f"cannot read its {item} ({str(error).partition(chr(10))[0][:200]})") from error
-    if wrong := [name for name, value in checksums(arrays).items() if value != expected[name]]:
-        raise DamagedCheckpointError(f"{wrong[0]} fails its checksum")
+    with cluster.together(DamagedCheckpointError):
+        arrays = _restore(checkpoint / item, shapes)
+    found = checksums(arrays)
+    with cluster.together(DamagedCheckpointError):
+        if wrong := [name for name, value in found.items() if value != expected[name]]:
+            raise DamagedCheckpointError(f"{wrong[0]} fails its checksum")
     return arrays
+
+
+def _restore(folder: Location, shapes: Shapes) -> Params:
+    """Through the handler, as a Checkpointer ends on a barrier that a host which failed would never reach."""
+    try:
+        with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+            return dict(handler.restore(epath.Path(folder.resolve()), args=ocp.args.StandardRestore(shapes)))
+    except Exception as error:  # Orbax raises a bare Exception for cut data
+        if isinstance(error, MemoryError) or storage.is_access_error(error):
+            raise
+        reason = str(error).partition("\n")[0][:200]
+        raise DamagedCheckpointError(f"cannot read its {folder.name} ({reason})") from error
 
 
 def _digest(record: Mapping[str, Any]) -> str:
@@ -147,13 +174,14 @@ def _digest(record: Mapping[str, Any]) -> str:
 
 
 @dataclasses.dataclass
-class _LatestAndProtected:
+class _Keeping:
     """An Orbax preservation policy. Orbax's own for the best step needs the score before the save."""
 
-    keep: int | None
+    wishes: settings.Checkpoints
     protected: Callable[[], Collection[int]]
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
-        kept = {*(steps[-self.keep :] if self.keep else steps), *self.protected()}
+        latest, every = self.wishes.keep or len(steps), self.wishes.keep_every
+        kept = {*steps[-latest:], *(step for step in steps if every and step % every == 0), *self.protected()}
         return [checkpoint.step in kept for checkpoint in checkpoints]

@@ -1,4 +1,4 @@
-"""Keeps compiled programs on disk, so that a restart does not compile again."""
+"""Keeps compiled programs, so that a restart does not compile again."""
 
 import os
 from pathlib import Path
@@ -6,10 +6,13 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from spmd_asr.storage import Location
 
-def use_compilation_cache(setting: str | bool) -> None:
+
+def use_compilation_cache(setting: str | bool, shared: Location | None = None) -> None:
+    """`shared` is a folder that outlives this machine's disk and that all hosts read, as only host 0 writes."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    default = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(user_cache / "spmd_asr" / "jax")
+    default = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(shared or user_cache / "spmd_asr" / "jax")
     folder = setting if isinstance(setting, str) else default if setting else None
     if folder != jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", folder)

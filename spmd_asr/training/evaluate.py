@@ -1,7 +1,6 @@
 """The `evaluate` job."""
 
 import dataclasses
-from pathlib import Path
 
 import jax
 
@@ -10,25 +9,31 @@ from spmd_asr.families.registry import make_family
 from spmd_asr.input_pipeline.index import load_index
 from spmd_asr.reporting.progress import Display
 from spmd_asr.settings import Settings, required
+from spmd_asr.storage import Location
+from spmd_asr.training import cluster
 from spmd_asr.training.compilation_cache import use_compilation_cache
 from spmd_asr.training.evaluator import Evaluator, Outcome
 from spmd_asr.training.program import mesh_for
 from spmd_asr.training.source import open_source
 
 
-def evaluate(settings: Settings, output: Path) -> Outcome:
+def evaluate(settings: Settings, output: Location) -> Outcome:
     """Writes `results.json` and `predictions.jsonl` in `output`."""
-    manifest = Path(required(settings.data.eval, "--data", "Data.eval"))
-    source = open_source(settings.model)
-    targets = dataclasses.replace(settings.targets, language=settings.targets.language or source.files.language)
-    family = make_family(source.files, settings.model, targets)
-    mesh = mesh_for(family, settings.mesh, jax.devices())
-    index = load_index(manifest, family.rows, settings.data)
-    evaluator = Evaluator(family, index, mesh, settings.evaluation, settings.data)
-    storage.make_folder(output)
+    manifest = storage.locate(required(settings.data.eval, "--data", "Data.eval"))
+    with cluster.together():
+        source = open_source(settings.model)
+        targets = dataclasses.replace(settings.targets, language=settings.targets.language or source.files.language)
+        family = make_family(source.files, settings.model, targets)
+        mesh = mesh_for(family, settings.mesh, jax.devices())
+        index = load_index(manifest, family.rows, settings.data)
+        evaluator = Evaluator(family, index, mesh, settings.evaluation, settings.data)
+    content = f"{index.fingerprint}, {index.column('samples').sum()} samples"
+    cluster.check_agreement({"the content of --data": content}, "Give every host the same manifest and audio.")
+    source.fetch()
+    cluster.on_leader(lambda: storage.make_folder(output))
     use_compilation_cache(settings.run.compilation_cache)
     with jax.set_mesh(mesh), Display() as display:
         params, _ = source.load_params(family, mesh, settings.run.seed)
         outcome = evaluator(params, display.evaluated)
-    outcome.write(output)
+    cluster.on_leader(lambda: outcome.write(output))
     return outcome

@@ -6,7 +6,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from spmd_asr.input_pipeline.index import Index, check_unreadable
 from spmd_asr.models.parameters import Params
 from spmd_asr.scoring.error_rates import error_rates, headline_metric
 from spmd_asr.scoring.normalizers import make_normalizer
+from spmd_asr.storage import Location
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outcome:
     results: dict[str, Any]
     predictions: list[dict[str, Any]]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Location) -> None:
         lines = (json.dumps(prediction, ensure_ascii=False) + "\n" for prediction in self.predictions)
         storage.write_text(folder / "predictions.jsonl", "".join(lines))
         storage.write_json(folder / "results.json", {self.name: self.results})

@@ -5,6 +5,7 @@ import math
 from typing import Any, Self
 
 from spmd_asr.input_pipeline.plan import Cursor
+from spmd_asr.training.clock import Clock
 from spmd_asr.training.step import StepReport
 
 
@@ -14,16 +15,28 @@ class Interval:
 
     steps: int = 0
     seconds: float = 0.0
+    device_seconds: float = 0.0
+    flops: float = 0.0
+    clips: int = 0
     audio_seconds: float = 0.0
     loss_sum: float = 0.0
     loss_count: int = 0
+
+    def speeds(self, steps_left: int, peak_flops: float | None) -> dict[str, float]:
+        speeds = {
+            "time/seconds_per_step": self.seconds / self.steps,
+            "time/audio_seconds_per_second": self.audio_seconds / self.seconds,
+            "time/clips_per_second_per_device": self.clips / self.device_seconds,
+            "time/tflops_per_device": self.flops / self.device_seconds / 1e12,
+            "time/eta_seconds": steps_left * self.seconds / self.steps,
+        }
+        return speeds | ({"time/mfu": self.flops / self.device_seconds / peak_flops} if peak_flops else {})
 
 
 @dataclasses.dataclass
 class History:
     step: int = 0
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
-    seconds: float = 0.0  # in training steps, compiles included
     audio_seconds: float = 0.0
     clips: int = 0
     unreadable: int = 0
@@ -31,29 +44,37 @@ class History:
     nonfinite_in_a_row: int = 0
     latest: dict[str, float | None] = dataclasses.field(default_factory=dict)  # of the last step alone
     interval: Interval = dataclasses.field(default_factory=Interval)
+    clock: Clock = dataclasses.field(default_factory=Clock)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {"cursor": Cursor(*stored["cursor"]), "interval": Interval(**stored["interval"])}
+        nested: dict[str, Any] = {
+            "cursor": Cursor(*stored["cursor"]),
+            "interval": Interval(**stored["interval"]),
+            "clock": Clock(**stored["clock"]),
+        }
         return cls(**stored | nested)
 
-    def add(self, report: StepReport, cursor: Cursor, seconds: float) -> None:
+    def add(self, report: StepReport, cursor: Cursor, *, seconds: float, devices: int, flops: float) -> None:
         self.step, self.cursor = self.step + 1, cursor
-        self.clips += int(report.clips)
         self.unreadable += int(report.unreadable)
         self.skipped_steps += int(report.skipped)
         self.nonfinite_in_a_row = self.nonfinite_in_a_row + 1 if report.nonfinite else 0
-        self.interval.steps += 1
-        for sums in (self, self.interval):
-            sums.seconds += seconds
+        interval = self.interval
+        for sums in (self, interval):
+            sums.clips += int(report.clips)
             sums.audio_seconds += float(report.audio_seconds)
+        interval.steps += 1
+        interval.seconds += seconds
+        interval.device_seconds += seconds * devices
+        interval.flops += flops
         if not report.skipped:
-            self.interval.loss_sum += float(report.loss_sum)
-            self.interval.loss_count += int(report.loss_count)
+            interval.loss_sum += float(report.loss_sum)
+            interval.loss_count += int(report.loss_count)
         values = {name: float(getattr(report, name)) for name in ("learning_rate", "grad_norm", "loss_scale")}
         self.latest = {name: value if math.isfinite(value) else None for name, value in values.items()}
 
-    def close_interval(self, clips_per_epoch: int) -> dict[str, float | None]:
+    def close_interval(self, clips_per_epoch: int, steps: int, peak_flops: float | None) -> dict[str, float | None]:
         """The training metrics since the last call. The loss is None if every step was skipped."""
         interval, self.interval = self.interval, Interval()
         if not interval.steps:
@@ -66,7 +87,6 @@ class History:
             "train/epoch": (self.clips + self.unreadable) / clips_per_epoch,
             "train/skipped_steps": self.skipped_steps,
             "train/unreadable_clips": self.unreadable,
-            "time/train_seconds": self.seconds,
-            "time/seconds_per_step": interval.seconds / interval.steps,
-            "time/audio_seconds_per_second": interval.audio_seconds / interval.seconds,
+            **interval.speeds(steps - self.step, peak_flops),
+            **self.clock.metrics(),
         }

@@ -1,26 +1,28 @@
 """The training loop."""
 
 import dataclasses
-import functools
 import logging
-import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+
+import jax
 
 from spmd_asr import settings
-from spmd_asr.errors import DivergedError, PreemptedError
+from spmd_asr.errors import DivergedError
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.input_pipeline.index import Index, check_unreadable
-from spmd_asr.input_pipeline.plan import Cursor
-from spmd_asr.reporting.metrics_file import MetricsFile
-from spmd_asr.reporting.progress import Display
-from spmd_asr.training.evaluator import Evaluator
+from spmd_asr.input_pipeline.plan import PlannedBatch
+from spmd_asr.training import cluster
+from spmd_asr.training.calendar import Calendar
+from spmd_asr.training.clock import Stopwatch
 from spmd_asr.training.history import History, Interval
+from spmd_asr.training.journal import Journal
 from spmd_asr.training.monitor import Monitor
-from spmd_asr.training.ranking import Ranking, Score
+from spmd_asr.training.preemption import StopRequest, preempted
+from spmd_asr.training.profiler import Profiler
 from spmd_asr.training.state import TrainState
-from spmd_asr.training.step import StepReport
-from spmd_asr.training.workdir import Workdir
+from spmd_asr.training.step import Requests, StepReport
+from spmd_asr.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -28,112 +30,98 @@ log = logging.getLogger(__name__)
 _FEWEST_CLIPS_TO_JUDGE = 10_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Calendar:
-    """What is due after each step."""
-
-    steps: int
-    log_every: int
-    save_every: int
-    evaluation: settings.Evaluation | None
-
-    def evaluates(self, step: int) -> bool:
-        if self.evaluation is None:
-            return False
-        return self.evaluation.at_start if step == 0 else self._due(step, self.evaluation.every)
-
-    def logs(self, step: int) -> bool:
-        return self._due(step, self.log_every) or self.evaluates(step)
-
-    def saves(self, step: int) -> bool:
-        return self._due(step, self.save_every) or self.evaluates(step)
-
-    def _due(self, step: int, every: int) -> bool:
-        return step > 0 and (step % every == 0 or step == self.steps)
-
-
 @dataclasses.dataclass
 class Loop:
-    train_step: Callable[[TrainState, Batch], tuple[TrainState, StepReport]]
+    train_step: Callable[[TrainState, Batch, Requests], tuple[TrainState, StepReport]]
+    row_flops: Callable[[int], int]
     save: Callable[[TrainState, History], None]
-    evaluator: Evaluator | None
     calendar: Calendar
     history: History
-    workdir: Workdir
-    ranking: Ranking
-    display: Display
-    stop: threading.Event
+    journal: Journal
+    stopwatch: Stopwatch
+    profiler: Profiler
+    watchdog: Watchdog
+    stop: StopRequest
     index: Index
     data: settings.Data
     max_nonfinite_steps: int
+    _saved_at: float = dataclasses.field(default_factory=time.monotonic, init=False)
 
-    def run(self, state: TrainState, batches: Iterator[tuple[Batch, Cursor]]) -> TrainState:
-        calendar, history = self.calendar, self.history
-        metrics = self._reopen_metrics(state)
-        monitor = Monitor(history, self._after_step)
-        for step, (batch, cursor) in enumerate(batches, start=history.step + 1):
-            state, report = self.train_step(state, batch)
-            monitor.submit(report, cursor)
-            if not (calendar.logs(step) or calendar.saves(step) or self.stop.is_set()):
-                continue
-            monitor.catch_up()
-            stopping = self.stop.is_set() and step < calendar.steps
-            # Checkpoints from a run of non-finite steps would push out those from before the trouble.
-            saving = (calendar.saves(step) and not history.nonfinite_in_a_row) or stopping or step == calendar.steps
-            if saving:
-                self.save(state, history)
-            if stopping:
-                raise self._preempted()
-            if calendar.logs(step):
-                self._log(state, metrics, saved=saving)
-            monitor.restart_clock()
+    def run(self, state: TrainState, batches: Iterator[tuple[Batch, PlannedBatch]]) -> TrainState:
+        calendar, monitor, compiled = self.calendar, Monitor(self._after_step), set[int]()
+        with self.stopwatch.paused():
+            self._write_owed_line(state)
+        for step, (batch, planned) in enumerate(self.stopwatch.waiting_for(batches), start=self.history.step + 1):
+            if planned.bucket not in compiled or self.profiler.switches_before(step):
+                monitor.catch_up()  # so that no step runs during a compile, where the clock would miss it
+                compiled.add(planned.bucket)
+            with self.profiler.around(step):
+                state, report = self.train_step(state, batch, self._own_requests())
+            monitor.submit(report, planned)
+            if calendar.logs(step) or calendar.saves(step) or any(monitor.requests) or self._stops_alone():
+                requests = monitor.take_requests()
+                with self.stopwatch.paused():
+                    self._pause(state, requests)
         return state
 
-    def _reopen_metrics(self, state: TrainState) -> MetricsFile:
+    def _own_requests(self) -> Requests:
+        return Requests(stop=self.stop.made, save=self.calendar.saves_after(time.monotonic() - self._saved_at))
+
+    def _stops_alone(self) -> bool:
+        """A lone host need not wait for its request to come back from the devices."""
+        return self.stop.made and cluster.is_alone()
+
+    def _pause(self, state: TrainState, requests: Requests) -> None:
+        """Saves, stops, evaluates and logs, as far as each is due."""
+        calendar, step = self.calendar, self.history.step
+        last = step == calendar.steps
+        stopping = (requests.stop or self._stops_alone()) and not last
+        # Checkpoints from a run of non-finite steps would push out those from before the trouble.
+        due = (calendar.saves(step) or requests.save) and not self.history.nonfinite_in_a_row
+        if saved := due or stopping or last:
+            self.journal.metrics.flush()
+            self.save(state, self.history)
+            self._saved_at = time.monotonic()
+            self.watchdog.feed()
+        if stopping:
+            raise preempted(step)
+        if calendar.logs(step):
+            self._log(state, saved=saved)
+
+    def _write_owed_line(self, state: TrainState) -> None:
         """A step is saved before it is evaluated and logged, so a resumed run may owe its first line."""
         step = self.history.step
-        self.ranking.forget_after(step)
-        metrics = MetricsFile(self.workdir.metrics, last_step=step or -1)
-        if metrics.last_step == step:
+        if self.journal.metrics.last_step == step:
             self.history.interval = Interval()
         elif self.calendar.logs(step):
-            self._log(state, metrics, saved=step > 0)
-        return metrics
+            self._log(state, saved=step > 0)
 
-    def _after_step(self, report: StepReport, seconds: float) -> None:
-        history = self.history
+    def _log(self, state: TrainState, *, saved: bool) -> None:
+        def between_batches() -> None:
+            self.watchdog.feed()
+            if saved or not self.history.step:
+                self.stop.honour(self.history.step)
+
+        self.journal.log(self.history, state.params, saved=saved, between_batches=between_batches)
+        self.watchdog.feed()
+
+    def _after_step(self, report: StepReport, planned: PlannedBatch) -> None:
+        history, seconds, flops = self.history, self.stopwatch.stepped(), self.row_flops(planned.bucket)
+        history.add(
+            report, planned.following, seconds=seconds, devices=jax.device_count(), flops=flops * len(planned.rows)
+        )
+        self.watchdog.feed()
         loss = None if report.skipped else float(report.loss_sum / report.loss_count)
-        self.display.stepped(history.step, self.calendar.steps, loss, seconds, float(report.audio_seconds))
+        self.journal.display.stepped(history.step, self.calendar.steps, loss, seconds, float(report.audio_seconds))
         if report.nonfinite:
             log.warning("Step %d was skipped: its loss or gradient is not finite.", history.step)
         if history.nonfinite_in_a_row >= self.max_nonfinite_steps:
             raise DivergedError(
                 f"Training diverged: the {history.nonfinite_in_a_row} steps up to {history.step} were not finite. "
-                f"The checkpoints in {self.workdir.checkpoints} are from before that. Run again with a lower "
-                "--learning-rate, a longer warm-up or a wider Model.dtype."
+                "The workdir's checkpoints are from before that. Run again with a lower --learning-rate, a longer "
+                "warm-up or a wider Model.dtype."
             )
         if report.unreadable:
             clips = max(history.clips + history.unreadable, min(len(self.index), _FEWEST_CLIPS_TO_JUDGE))
-            check_unreadable(history.unreadable, clips, self.data, self.index.manifest, "They are named above. ")
-
-    def _log(self, state: TrainState, metrics: MetricsFile, *, saved: bool) -> None:
-        step = self.history.step
-        line: dict[str, Any] = self.history.close_interval(len(self.index.kept))
-        if line:
-            self.display.logged(step, self.calendar.steps, line)
-        if self.evaluator and self.calendar.evaluates(step):
-            outcome = self.evaluator(state.params, functools.partial(self._while_evaluating, saved or not step))
-            outcome.write(self.workdir.predictions / str(step))
-            self.display.scored(outcome.name, step, outcome.results)
-            line |= {f"eval/{outcome.name}/{key}": value for key, value in outcome.results.items()}
-            if saved and (value := outcome.results[self.evaluator.metric]) is not None:
-                self.ranking.add(Score(step, self.evaluator.metric, value, self.evaluator.basis))
-        metrics.append(step, line)
-
-    def _while_evaluating(self, may_stop: bool, done: int, total: int) -> None:
-        self.display.evaluated(done, total)
-        if may_stop and self.stop.is_set() and done < total:
-            raise self._preempted()
-
-    def _preempted(self) -> PreemptedError:
-        return PreemptedError(f"Stopped on request at step {self.history.step}. Run the same command to carry on.")
+            detail = "The host that read each has named it. "
+            check_unreadable(history.unreadable, clips, self.data, self.index.manifest, detail)

@@ -1,42 +1,41 @@
-"""Reads each step's report a fixed number of steps late, so that the devices always have work queued."""
+"""Reads each step's report a fixed number of steps late, so that the devices always have work queued.
+
+Which reports have been read depends only on the step, so all hosts act on a report at the same point.
+"""
 
 import collections
-import time
 from collections.abc import Callable
 
 import jax
 
-from spmd_asr.input_pipeline.plan import Cursor
-from spmd_asr.training.history import History
-from spmd_asr.training.step import StepReport
+from spmd_asr.input_pipeline.plan import PlannedBatch
+from spmd_asr.training.step import Requests, StepReport
 
 LAG = 2
 
 
 class Monitor:
-    def __init__(self, history: History, on_step: Callable[[StepReport, float], None]) -> None:
-        """`on_step` gets each report and its step's seconds, once `history` includes it."""
-        self._history, self._on_step = history, on_step
-        self._pending: collections.deque[tuple[StepReport, Cursor]] = collections.deque()
-        self.restart_clock()
+    def __init__(self, on_step: Callable[[StepReport, PlannedBatch], None]) -> None:
+        self._on_step = on_step
+        self._pending: collections.deque[tuple[StepReport, PlannedBatch]] = collections.deque()
+        self.requests = Requests()  # of any host, since the last `take_requests`
 
-    def submit(self, report: StepReport, cursor: Cursor) -> None:
-        self._pending.append((jax.copy_to_host_async(report), cursor))
+    def submit(self, report: StepReport, planned: PlannedBatch) -> None:
+        self._pending.append((jax.copy_to_host_async(report), planned))
         self._read_until(LAG)
 
     def catch_up(self) -> None:
         """Waits for every submitted step."""
         self._read_until(0)
 
-    def restart_clock(self) -> None:
-        """Leaves the time since the last step, spent saving or evaluating, out of the next one's."""
-        self._since = time.perf_counter()
+    def take_requests(self) -> Requests:
+        self.catch_up()
+        requests, self.requests = self.requests, Requests()
+        return requests
 
     def _read_until(self, pending: int) -> None:
         while len(self._pending) > pending:
-            report, cursor = self._pending.popleft()
+            report, planned = self._pending.popleft()
             report = jax.device_get(report)
-            seconds = time.perf_counter() - self._since
-            self.restart_clock()
-            self._history.add(report, cursor, seconds)
-            self._on_step(report, seconds)
+            self.requests = Requests(*(report.requests | self.requests).tolist())
+            self._on_step(report, planned)

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and SIGINT into a request that the loop honours between steps."""
+"""Turns SIGTERM and SIGINT into a request that all hosts honour at the same point."""
 
 import contextlib
 import signal
@@ -6,22 +6,59 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from spmd_asr.errors import PreemptedError
+from spmd_asr.training import cluster
+
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second Ctrl-C ends the process at once, without a save."""
-    requested = threading.Event()
+class _Interruption(BaseException):
+    """Not an Exception, so that no library takes it for a failure of its own."""
 
-    def request(number: int, frame: Any) -> None:
-        requested.set()
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.made = False  # on this host
+        self._at_once = False
+
+    def honour(self, step: int | None = None) -> None:
+        """Stops every host if any was asked to. For points where all that is worth keeping is saved."""
+        if any(cluster.gather(self.made)):
+            raise preempted(step)
+
+    @contextlib.contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """For long work that loses nothing: a lone host stops in the middle of it, and several at its end."""
+        try:
+            self._at_once = cluster.is_alone()
+            yield
+        except _Interruption:
+            raise preempted(None) from None
+        finally:
+            self._at_once = False
+        self.honour()
+
+    def handle(self, number: int, frame: Any) -> None:
+        self.made = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if self._at_once:
+            raise _Interruption
 
+
+def preempted(step: int | None) -> PreemptedError:
+    place = "while starting" if step is None else f"at step {step}"
+    return PreemptedError(f"Stopped on request {place}. Run the same command to carry on.")
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    """The first signal makes the request. A second Ctrl-C ends the process at once, without a save."""
+    request = StopRequest()
     on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, request) for number in _SIGNALS if on_main_thread}
+    previous = {number: signal.signal(number, request.handle) for number in _SIGNALS if on_main_thread}
     try:
-        yield requested
+        yield request
     finally:
+        # One of several hosts is about to exit. A signal meant for all of them must not spoil its exit status.
         for number, handler in previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler if cluster.is_alone() else signal.SIG_IGN)

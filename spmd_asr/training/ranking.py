@@ -1,11 +1,11 @@
 """Which checkpoint is best. Scores are kept beside the checkpoints, so that saving need not wait for them."""
 
 import json
-from pathlib import Path
 from typing import NamedTuple
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError
+from spmd_asr.storage import Location
 
 FORMAT_VERSION = 1
 
@@ -18,8 +18,8 @@ class Score(NamedTuple):
 
 
 class Ranking:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Location, *, writes: bool = True) -> None:
+        self._path, self._writes = path, writes
         try:
             stored = json.loads(path.read_bytes())["scores"] if path.exists() else []
             self._scores = [Score(**score) for score in stored]
@@ -27,7 +27,8 @@ class Ranking:
             raise InputError(f"{path} is damaged. Restore it, or delete it to forget which step was best.") from error
 
     def add(self, score: Score) -> None:
-        self._write([*self._scores, score])
+        # A run that was killed between ranking a step and logging it evaluates the step again.
+        self._write([*(other for other in self._scores if other != score), score])
 
     def forget_after(self, step: int) -> None:
         if any(score.step > step for score in self._scores):
@@ -48,4 +49,6 @@ class Ranking:
 
     def _write(self, scores: list[Score]) -> None:
         self._scores = scores
-        storage.write_json(self._path, {"format_version": FORMAT_VERSION, "scores": [s._asdict() for s in scores]})
+        if self._writes:
+            stored = {"format_version": FORMAT_VERSION, "scores": [score._asdict() for score in scores]}
+            storage.write_json(self._path, stored)

@@ -14,7 +14,7 @@ from spmd_asr import settings
 from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.index import Index
 from spmd_asr.input_pipeline.plan import Cursor
-from spmd_asr.training import checkpoints
+from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.checkpoints import DamagedCheckpointError
 from spmd_asr.training.history import History
 from spmd_asr.training.optimizer import hook_name
@@ -89,7 +89,8 @@ class Resumption:
 
     def restore(self, abstract: TrainState, data: dict[str, Any], steps: int) -> tuple[TrainState, History]:
         """Loads the newest good checkpoint, and moves any after it aside."""
-        folder = self._workdir.checkpoints
+        folder, cure = self._workdir.checkpoints, "Their view of the workdir may lag: try again in a minute."
+        cluster.check_agreement({"the saved steps": self._steps}, cure)
         state, record = checkpoints.newest_readable(
             folder, self._steps, lambda at: checkpoints.read_state(at, abstract)
         )
@@ -99,16 +100,19 @@ class Resumption:
                 f"{self._workdir.root} is already at step {history.step}, past the {steps} asked for. "
                 "Ask for more steps, or go back with Checkpoints.restore_step."
             )
-        if self._rewind and self._workdir.metrics.exists():
-            self._workdir.keep_copy(self._workdir.metrics)
-        for step in checkpoints.saved_steps(folder):
-            if step > history.step:
-                self._workdir.set_aside(folder / str(step))
+        cluster.on_leader(lambda: self._clear_way_after(history.step))
         log.info("Resuming from step %d.", history.step)
         if _differences(record.run["data"], data):
             log.warning("The data order has changed, and starts from its beginning.")
             history.cursor = Cursor()
         return state, history
+
+    def _clear_way_after(self, restored: int) -> None:
+        if self._rewind and self._workdir.metrics.exists():
+            self._workdir.keep_copy(self._workdir.metrics)
+        for step in checkpoints.saved_steps(self._workdir.checkpoints):
+            if step > restored:
+                self._workdir.set_aside(self._workdir.checkpoints / str(step))
 
     def _newest_run(self) -> dict[str, Any]:
         for step in self._steps:

@@ -1,22 +1,22 @@
-"""The layout of a workdir, and the lock that gives it to one run at a time."""
+"""The layout of a workdir, and the care that nothing in it is written over."""
 
 import contextlib
-import fcntl
 import itertools
 import logging
-import os
+import uuid
 from collections.abc import Iterator
-from pathlib import Path
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError
+from spmd_asr.storage import Location
+from spmd_asr.training import cluster, locks
 
 log = logging.getLogger(__name__)
 
 
 class Workdir:
-    def __init__(self, root: str | Path) -> None:
-        self.root = Path(root)
+    def __init__(self, root: str | Location) -> None:
+        self.root = storage.locate(root)
         self.config = self.root / "config.gin"
         self.metrics = self.root / "metrics.jsonl"
         self.ranking = self.root / "ranking.json"
@@ -24,24 +24,21 @@ class Workdir:
         self.model_files = self.root / "model_files"
         self.index = self.root / "index"
         self.predictions = self.root / "predictions"
+        self.tensorboard = self.root / "tensorboard"
+        self.compilation_cache = self.root / "compilation_cache"
         self.export = self.root / "export"
 
     def holds_a_run(self) -> bool:
         return self.config.is_file() and self.model_files.is_dir()
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The kernel drops the lock when the process dies, so a dead run never blocks a restart."""
-        is_new = not self.root.exists()
-        storage.make_folder(self.root)
-        descriptor = os.open(self.root, os.O_RDONLY)
-        try:
-            self._lock(descriptor)
+    def locked(self, heartbeat_seconds: float) -> Iterator[None]:
+        """The leader holds the lock for all hosts, which must see the same folder."""
+        with contextlib.ExitStack() as stack:
+            cluster.on_leader(lambda: stack.enter_context(locks.lock(self.root, heartbeat_seconds)))
+            if not cluster.is_alone():
+                self._check_shared()
             yield
-        finally:
-            os.close(descriptor)
-            if is_new and not any(self.root.iterdir()):
-                self.root.rmdir()
 
     def check_unused(self) -> None:
         """For a run that starts at step 0: refuses to write over anything but an attempt that never saved."""
@@ -53,6 +50,10 @@ class Workdir:
                     "Choose another workdir, or move that away."
                 )
 
+    def remove_scratch(self) -> None:
+        for folder in (self.root, self.index, self.model_files):
+            storage.remove_scratch(folder)
+
     def write_config(self, text: str) -> None:
         """Earlier settings that differ are kept under `set_aside/`."""
         if self.config.exists():
@@ -61,23 +62,27 @@ class Workdir:
             self.keep_copy(self.config)
         storage.write_text(self.config, text)
 
-    def keep_copy(self, file: Path) -> None:
-        self._place_aside(file.name).write_bytes(file.read_bytes())
+    def keep_copy(self, file: Location) -> None:
+        with storage.staged_file(self._place_aside(file.name)) as staged:
+            staged.write_bytes(file.read_bytes())
 
-    def set_aside(self, path: Path) -> None:
-        place = self._place_aside(f"{path.parent.name}-{path.name}")
-        path.rename(place)
-        log.warning("Moved %s to %s.", path, place)
+    def set_aside(self, folder: Location) -> None:
+        place = self._place_aside(f"{folder.parent.name}-{folder.name}")
+        storage.move_folder(folder, place)
+        log.warning("Moved %s to %s.", folder, place)
 
-    def _place_aside(self, name: str) -> Path:
-        folder = self.root / "set_aside"
-        storage.make_folder(folder)
-        return next(place for count in itertools.count(1) if not (place := folder / f"{count}-{name}").exists())
+    def _place_aside(self, name: str) -> Location:
+        places = (self.root / "set_aside" / f"{count}-{name}" for count in itertools.count(1))
+        return next(place for place in places if not place.exists())
 
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another run is using {self.root}. Stop it, or choose another workdir.") from None
-        except OSError as error:
-            log.warning("Cannot lock %s (%s). Take care to start only one run there.", self.root, error.strerror)
+    def _check_shared(self) -> None:
+        # The name is new, so that no network file system remembers it as absent.
+        probe = self.root / f".shared.{cluster.gather(uuid.uuid4().hex[:8])[0]}.partial"
+        cluster.on_leader(lambda: storage.write_text(probe, "shared"))
+        seen = cluster.gather(probe.exists())
+        cluster.on_leader(probe.unlink)
+        if not all(seen):
+            raise InputError(
+                f"Host {seen.index(False)} does not see what host 0 writes in the workdir. "
+                "Give all hosts one --workdir, on a shared file system or in a gs:// bucket."
+            )

@@ -174,5 +174,5 @@ def test_the_best_checkpoint_survives_a_restart(cli, command, killed):
 
 
 def test_a_second_live_run_is_refused(cli, command, killed):
-    with Workdir(killed).locked():
+    with Workdir(killed).locked(heartbeat_seconds=1):
         assert "Another run is using" in cli(*command(killed), status=2).err

@@ -1,0 +1,32 @@
+"""What is due after each step."""
+
+import dataclasses
+
+from spmd_asr import settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Calendar:
+    steps: int
+    log_every: int
+    checkpoints: settings.Checkpoints
+    evaluation: settings.Evaluation | None
+
+    def evaluates(self, step: int) -> bool:
+        if self.evaluation is None:
+            return False
+        return self.evaluation.at_start if step == 0 else self._due(step, self.evaluation.every)
+
+    def logs(self, step: int) -> bool:
+        return self._due(step, self.log_every) or self.evaluates(step)
+
+    def saves(self, step: int) -> bool:
+        intervals = filter(None, (self.checkpoints.every, self.checkpoints.keep_every))
+        return any(self._due(step, every) for every in intervals) or self.evaluates(step)
+
+    def saves_after(self, seconds: float) -> bool:
+        """Whether this long since the last save is reason for another."""
+        return self.checkpoints.every_minutes is not None and seconds >= 60 * self.checkpoints.every_minutes
+
+    def _due(self, step: int, every: int) -> bool:
+        return step > 0 and (step % every == 0 or step == self.steps)

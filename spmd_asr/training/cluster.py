@@ -1,0 +1,171 @@
+"""Several hosts as one program: joining, agreeing, failing together, and leaving.
+
+Hosts talk here through the coordination service, which can wait for hours and does not hold up the devices. Every
+host must make the same calls in the same order. With one process, nothing is sent.
+"""
+
+import contextlib
+import glob
+import importlib.util
+import itertools
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import jax
+from jax._src.distributed import global_state  # JAX has no public handle on the coordination service
+
+from spmd_asr import settings
+from spmd_asr.errors import CRASHED, InputError, StopError
+
+T = TypeVar("T")
+
+_NO_LIMIT_SECONDS = 7 * 24 * 3600  # a dead peer is noticed by its heartbeat, and a hung one by the watchdog
+# The variables that give the number of processes and this one's id: under srun, and under mpirun.
+_LAUNCHER_VARIABLES = (("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"))
+_FLAGS = "--coordinator HOST:PORT, --num-processes and --process-id"
+_rounds = itertools.count()
+
+
+def is_leader() -> bool:
+    """Host 0 writes everything but the arrays of checkpoints."""
+    return jax.process_index() == 0
+
+
+def is_alone() -> bool:
+    return jax.process_count() == 1
+
+
+@contextlib.contextmanager
+def joined(cluster: settings.Cluster) -> Iterator[None]:
+    """Must be entered before JAX is used. Ends at a barrier, or at once where the other hosts would never come."""
+    if not _connect(cluster):
+        yield
+        return
+    if not is_leader():
+        logging.getLogger("spmd_asr").setLevel(logging.WARNING)
+    try:
+        yield
+    except StopError as stop:
+        try:
+            _client().wait_at_barrier("spmd_asr/stopped", 1000 * cluster.heartbeat_seconds)
+        except jax.errors.JaxRuntimeError:
+            print(stop.report(), file=sys.stderr)
+            abort(stop.exit_status)
+        raise
+    except BaseException:
+        traceback.print_exc()
+        abort(CRASHED)
+    gather(None)
+
+
+def abort(status: int) -> NoReturn:
+    """Ends the process from any thread, without waiting for peers, devices or other threads."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def gather(value: T) -> list[T]:
+    """Every host's `value`, by way of JSON. Waits for all of them."""
+    if is_alone():
+        return [value]
+    client, number, host = _client(), next(_rounds), jax.process_index()
+    client.key_value_set(f"spmd_asr/{number}/{host}", json.dumps(value))
+    client.wait_at_barrier(f"spmd_asr/{number}", 1000 * _NO_LIMIT_SECONDS)
+    client.key_value_delete(f"spmd_asr/{number - 1}/{host}")
+    values = dict(client.key_value_dir_get(f"spmd_asr/{number}/"))
+    return [json.loads(values[f"spmd_asr/{number}/{host}"]) for host in range(jax.process_count())]
+
+
+@contextlib.contextmanager
+def together(kind: type[Exception] = InputError) -> Iterator[None]:
+    """If the block raises `kind` on any host, it does on all. The block must not itself wait for other hosts."""
+    try:
+        yield
+    except kind as error:
+        gather(str(error))
+        raise
+    for host, message in enumerate(gather(None)):
+        if message is not None:
+            raise kind(f"On host {host}: {message}")
+
+
+def on_leader(action: Callable[[], object]) -> None:
+    with together():
+        if is_leader():
+            action()
+
+
+def check_agreement(values: Mapping[str, Any], cure: str) -> None:
+    first, *others = gather(dict(values))
+    for host, theirs in enumerate(others, start=1):
+        if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            lines = "".join(f"  {key}: {first.get(key)} on 0, {theirs.get(key)} on {host}\n" for key in differing)
+            raise InputError(f"Hosts 0 and {host} disagree:\n{lines}{cure}")
+
+
+def post(topic: str, value: str) -> None:
+    """Unlike the calls above, this and `postings` wait for no other host, and suit any thread."""
+    if not is_alone():
+        _client().key_value_set(f"spmd_asr/{topic}/{jax.process_index()}", value, allow_overwrite=True)
+
+
+def postings(topic: str) -> dict[str, str]:
+    return {} if is_alone() else dict(_client().key_value_dir_get(f"spmd_asr/{topic}/"))
+
+
+def _client() -> Any:
+    return global_state.client
+
+
+def _connect(cluster: settings.Cluster) -> bool:
+    """Whether there are other processes, once they have all arrived."""
+    count, number = _place(cluster)
+    if count == 1 or (count is None and not _on_tpu_vm()):
+        return False
+    address = cluster.coordinator
+    explicit = None not in (address, cluster.num_processes, cluster.process_id)
+    # JAX's own handling of SIGTERM would replace ours.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            address,
+            count,
+            number,
+            cluster_detection_method="deactivate" if explicit else None,
+            coordinator_bind_address=address if address and address.startswith(("127.", "localhost:")) else None,
+            initialization_timeout=cluster.start_seconds,
+            heartbeat_timeout_seconds=cluster.heartbeat_seconds,
+        )
+    except ValueError as error:
+        if count is None:
+            return False  # a notebook's TPU, which belongs to no cluster
+        raise InputError(f"Cannot find the other {count - 1} process(es): {error} Give {_FLAGS}.") from error
+    return not is_alone()
+
+
+def _place(cluster: settings.Cluster) -> tuple[int | None, int | None]:
+    """The number of processes and this one's id, from the settings or else from the launcher."""
+    count, number = cluster.num_processes, cluster.process_id
+    for count_variable, id_variable in _LAUNCHER_VARIABLES:
+        if count is None and int(os.environ.get(count_variable, 1)) > 1:
+            count, number = int(os.environ[count_variable]), int(os.environ[id_variable])
+    given = [value is not None for value in (cluster.coordinator, cluster.num_processes, cluster.process_id)]
+    launched = count is not None and cluster.num_processes is None
+    if any(given) and not (all(given) or launched or count == 1):
+        raise InputError(f"Give all of {_FLAGS}; on TPU VMs and under Slurm or Open MPI, give none.")
+    if count is not None and number is not None and number >= count:
+        raise InputError(f"--process-id is {number}, but with {count} process(es) it must be below {count}.")
+    return count, number
+
+
+def _on_tpu_vm() -> bool:
+    """Judged from local files alone, since JAX's detection asks the cloud's metadata server."""
+    platforms = jax.config.values["jax_platforms"] or "tpu"
+    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
+    return "tpu" in platforms and bool(chips) and importlib.util.find_spec("libtpu") is not None
