@@ -2,6 +2,8 @@
 
 import hashlib
 
+import safetensors.numpy
+
 from tests.samples.corpus import read_lines
 
 
@@ -12,6 +14,12 @@ def contents(folder):
 
 def weights(workdir):
     return contents(workdir / "export")["model.safetensors"]
+
+
+def tensor_digest(model):
+    """Of the tensors alone, whatever the layout of their file."""
+    tensors = sorted(safetensors.numpy.load_file(model / "model.safetensors").items())
+    return hashlib.sha256(b"".join(name.encode() + tensor.tobytes() for name, tensor in tensors)).hexdigest()
 
 
 def metrics(workdir):

@@ -1,0 +1,170 @@
+"""Run by test_isolated.py, in a network that has only loopback and a mount table of its own."""
+
+import collections
+import os
+import subprocess
+import threading
+import time
+from urllib.parse import urlparse
+
+import fsspec
+import pytest
+
+from spmd_asr import storage
+from spmd_asr.cli.main import main
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.audio import UnreadableAudioError, read_audio
+from spmd_asr.reporting.metrics_file import read_metrics
+from spmd_asr.training import cluster, locks
+from spmd_asr.training.checkpoints import saved_steps
+from tests.isolated import emulator
+from tests.samples import runs
+from tests.samples.hosts import run_hosts
+
+ROOT = f"gs://{emulator.BUCKET}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def server():
+    with emulator.serving(urlparse(os.environ["STORAGE_EMULATOR_HOST"]).port) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def bucket(server, tones, small_model):
+    storage.copy_files(tones, storage.locate(f"{ROOT}/data"))
+    storage.copy_files(small_model, storage.locate(f"{ROOT}/model"))
+    return fsspec.filesystem("gcs")
+
+
+@pytest.fixture(scope="module")
+def command(train_command):
+    return lambda workdir, *extra: train_command(workdir, "--save-every", 2, *extra)
+
+
+@pytest.fixture(scope="module")
+def on_disk(command, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("on_disk")
+    assert main(command(workdir)) == 0
+    return workdir
+
+
+def download(bucket, folder, target):
+    bucket.get(f"{ROOT}/{folder}/", str(target), recursive=True)
+    return target
+
+
+def test_a_run_reads_saves_and_resumes_in_a_bucket_as_on_disk(cli, command, bucket, on_disk, tmp_path):
+    in_bucket = command(f"{ROOT}/run", "--model", f"{ROOT}/model", "--train-data", f"{ROOT}/data/train.jsonl")
+    cli(*in_bucket, "--save-every", 1)
+    checkpoints = storage.locate(f"{ROOT}/run/checkpoints")
+    assert saved_steps(checkpoints) == [4, 3, 2]
+
+    (checkpoints / "4" / "commit_success.txt").unlink()
+    largest = max(bucket.find(f"{checkpoints}/3/params", detail=True).values(), key=lambda file: file["size"])
+    bucket.pipe_file(largest["name"], bucket.cat_file(largest["name"])[:100])
+    assert "Falling back to step 2" in cli(*in_bucket).err
+
+    copy = download(bucket, "run", tmp_path / "run")
+    assert runs.contents(copy / "export") == runs.contents(on_disk / "export")
+    assert runs.metrics(copy) == runs.metrics(on_disk)
+    assert runs.saved(copy) == [2, 4]
+    assert (copy / "set_aside" / "1-checkpoints-3" / "record" / "metadata").exists()
+    assert not (copy / locks.HEARTBEAT).exists()
+
+    cli("export", "--workdir", f"{ROOT}/run", "--output", f"{ROOT}/exported")
+    assert runs.contents(download(bucket, "exported", tmp_path / "exported")) == runs.contents(on_disk / "export")
+    options = ["--data", f"{ROOT}/data/test.jsonl", "--gin_param", "Evaluation.max_new_tokens=4"]
+    assert "11 examples" in cli("evaluate", "--model", f"{ROOT}/exported", *options, "--output", f"{ROOT}/scores").out
+    assert bucket.exists(f"{ROOT}/scores/results.json")
+
+
+def test_two_hosts_share_a_bucket_and_keep_compiled_programs_there(cli, command, bucket, on_disk, monkeypatch):
+    shared = command(f"{ROOT}/pod", "--train-data", f"{ROOT}/data/train.jsonl", "--mesh", "fsdp=4")
+    with monkeypatch.context() as patch:
+        patch.delenv("JAX_COMPILATION_CACHE_DIR")
+        run_hosts(shared, shared)
+    assert any("train_step" in name for name in bucket.ls(f"{ROOT}/pod/compilation_cache"))
+    losses = [line["train/loss"] for line in read_metrics(storage.locate(f"{ROOT}/pod/metrics.jsonl"))]
+    assert losses == pytest.approx(runs.column(on_disk, "train/loss"), rel=1e-5)
+    bucket.rm(f"{ROOT}/pod/checkpoints/4", recursive=True)
+    assert "Resuming from step 2" in cli(*shared).err
+
+
+def test_a_checkpoint_that_cannot_be_reached_does_not_count_as_damaged(cli, command, bucket, server, monkeypatch):
+    cli(*command(f"{ROOT}/denied"))
+    monkeypatch.setattr(server, "fault", lambda method, name, _: 403 if "4/params/" in name and "/d/" in name else None)
+    with pytest.raises(Exception, match="PERMISSION_DENIED"):
+        cli(*command(f"{ROOT}/denied"))
+    assert saved_steps(storage.locate(f"{ROOT}/denied/checkpoints")) == [4, 2]
+
+
+def test_a_network_error_is_retried_and_never_counts_as_a_corrupt_clip(bucket, server, monkeypatch):
+    clip, tries = storage.locate(f"{ROOT}/data/test0.wav"), collections.Counter()
+
+    def fail_once(method, name, is_download):
+        tries[is_download] += 1
+        return 503 if is_download and tries[is_download] == 1 else None
+
+    monkeypatch.setattr(server, "fault", fail_once)
+    assert len(read_audio(clip, 0, 0.3, 16_000)) == 4800
+    assert tries[True] == 2
+    monkeypatch.setattr(server, "fault", lambda method, name, is_download: 403 if is_download else None)
+    with pytest.raises(OSError, match="Forbidden"):
+        read_audio(clip, 0, 0.3, 16_000)
+    with pytest.raises(UnreadableAudioError, match="does not exist"):
+        read_audio(clip.parent / "absent.wav", 0, 0.3, 16_000)
+
+
+def test_an_export_that_is_cut_short_lacks_its_marker(bucket, server, monkeypatch):
+    def write(text):
+        with storage.staged_folder(storage.locate(f"{ROOT}/cut"), marker="config.json") as folder:
+            for name in ("config.json", "model.safetensors"):
+                (folder / name).write_text(text)
+
+    write("old")
+    monkeypatch.setattr(server, "fault", lambda method, name, _: 403 if method == "POST" and not name else None)
+    with pytest.raises(OSError, match="Forbidden"):
+        write("new")
+    assert not bucket.exists(f"{ROOT}/cut/config.json")
+
+
+def test_a_live_run_keeps_its_workdir_and_a_dead_one_does_not(bucket):
+    root = storage.locate(f"{ROOT}/locked")
+    with locks.lock(root, heartbeat_seconds=2):
+        left_behind = (root / locks.HEARTBEAT).read_bytes()
+        with pytest.raises(InputError, match="Another run is using"), locks.lock(root, heartbeat_seconds=2):
+            pass
+    (root / locks.HEARTBEAT).write_bytes(left_behind)
+    start = time.monotonic()
+    with locks.lock(root, heartbeat_seconds=100):
+        assert time.monotonic() - start >= 2
+        assert (root / locks.HEARTBEAT).read_bytes() != left_behind
+
+
+def test_a_run_that_lost_its_workdir_ends(bucket, monkeypatch):
+    root, ended = storage.locate(f"{ROOT}/taken"), threading.Event()
+    monkeypatch.setattr(cluster, "abort", lambda status: ended.set())
+    with locks.lock(root, heartbeat_seconds=0.2):
+        (root / locks.HEARTBEAT).write_text("another run's")
+        assert ended.wait(60)
+    assert (root / locks.HEARTBEAT).read_text() == "another run's"
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [("--workdir", "Make the bucket"), ("--train-data", "No such file"), ("--model", "has no config.json")],
+)
+def test_a_bucket_that_does_not_exist_is_bad_input(cli, command, tmp_path, option, expected):
+    assert expected in cli(*command(tmp_path, option, "gs://absent/path"), status=2).err
+
+
+def test_a_full_disk_costs_only_the_save_in_progress(cli, command, on_disk, tmp_path):
+    sizes = [sum(file.stat().st_size for file in folder.rglob("*")) for folder in (on_disk / "checkpoints").iterdir()]
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={int(0.9 * sum(sizes))}", "small", tmp_path], check=True)
+    assert "The disk is full" in cli(*command(tmp_path / "run"), status=1).err
+    assert runs.saved(tmp_path / "run") == [2]
+
+    subprocess.run(["mount", "-o", "remount,size=50M", tmp_path], check=True)
+    assert "Resuming from step 2" in cli(*command(tmp_path / "run")).err
+    assert runs.weights(tmp_path / "run") == runs.weights(on_disk)
