@@ -11,6 +11,7 @@ import collections
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -102,6 +103,7 @@ def run_chaos(folder: Path, kills: int, hosts: int, seed: int) -> dict[str, obje
     run_hosts(*[command(unbroken)] * hosts)
     longest_start = (unbroken / "config.gin").stat().st_mtime - start + 1
     for phase in phases:
+        shutil.rmtree(broken / "export", ignore_errors=True)  # if a kill came too late to stop it
         kill_once(command(broken), hosts, phase, longest_start, draw)
     run_hosts(*[command(broken)] * hosts)
     return {

@@ -3,9 +3,8 @@
 import ast
 import inspect
 import itertools
-import typing
 
-from spmd_asr.settings import Settings
+from spmd_asr.settings import GROUPS
 from spmd_asr.settings.validation import annotations, describe
 
 _INTRODUCTION = """\
@@ -43,4 +42,4 @@ def section(group: type) -> str:
 
 
 if __name__ == "__main__":
-    print(_INTRODUCTION, *map(section, typing.get_type_hints(Settings).values()), sep="\n", end="")
+    print(_INTRODUCTION, *map(section, GROUPS.values()), sep="\n", end="")

@@ -47,6 +47,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def check_format(path: object, version: int, newest_known: int) -> None:
+    if version > newest_known:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {newest_known}. Upgrade spmd-asr."
+        )
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known name; empty if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

@@ -1,8 +1,8 @@
 """The door that gin stops at: files and bindings become `Settings`, and `Settings` become `config.gin`."""
 
-import dataclasses
 import functools
 import inspect
+import logging
 import os
 import re
 import tokenize
@@ -15,11 +15,13 @@ import gin
 import optax
 
 from spmd_asr import storage
-from spmd_asr.errors import InputError, did_you_mean
-from spmd_asr.settings import Settings
+from spmd_asr.cli.gin_errors import explain, explain_unused
+from spmd_asr.errors import InputError, check_format
+from spmd_asr.settings import GROUPS, Settings
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-GROUPS: dict[str, type] = typing.get_type_hints(Settings)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the gin files inside the package; a checkout has them beside it.
@@ -34,12 +36,14 @@ def load_settings(files: Sequence[str], bindings: Sequence[str], values: Mapping
     """Later ones win: `files` in order, then `bindings` in order, then `values`, which flags give."""
     _register()
     gin.clear_config()
-    for file in files:
-        _parse(f"include {file!r}", f"--gin_file {file}")
-    for binding in bindings:
-        _parse(binding, f"--gin_param {binding!r}")
+    used: set[tuple[str, str]] = set()
+    sources = [(f"include {file!r}", f"--gin_file {file}") for file in files]
+    for text, origin in sources + [(binding, f"--gin_param {binding!r}") for binding in bindings]:
+        _parse(text, origin)
+        used |= _referenced()
     for name, value in values.items():
         gin.bind_parameter(name, value)
+    _drop_unused(overridden=used)
     return Settings(**{field: _fill(group) for field, group in GROUPS.items()})
 
 
@@ -47,7 +51,9 @@ def render_config(settings: Settings) -> str:
     """Every setting, and the imports and bindings of any hooks. Call it after `load_settings`."""
     for binding, value in _by_binding(settings).items():
         if not callable(value):  # a hook stays bound to its reference
-            gin.bind_parameter(f"spmd_asr.{binding}", None if binding in _OF_ONE_LAUNCH else value)
+            gin.bind_parameter(
+                f"spmd_asr.{binding}", None if binding in (*_OF_ONE_LAUNCH, "Checkpoints.rewind_to") else value
+            )
     return f"# spmd_asr config, format version {FORMAT_VERSION}\n\n{gin.config_str(max_line_length=120)}"
 
 
@@ -74,9 +80,29 @@ def _register() -> None:
     for name, function in vars(optax).items():
         if inspect.isfunction(function) and function.__module__.startswith(("optax._src.alias", "optax.schedules")):
             gin.external_configurable(function, name, module="optax")
+    # gin's own readers know neither byte-order marks nor format versions.
+    gin.config._FILE_READERS.clear()
     gin.config.register_file_reader(_open_gin_file, lambda name: _find(name) is not None)
-    # gin's own reader would come first, and knows neither byte-order marks nor format versions.
-    gin.config._FILE_READERS.reverse()
+
+
+def _referenced() -> set[tuple[str, str]]:
+    """The scope and name of each macro and hook that a binding refers to."""
+    keys = {reference.config_key for reference in gin.config.iterate_references(gin.config._CONFIG)}
+    return keys | {("", name) for _, name in keys}
+
+
+def _drop_unused(overridden: set[tuple[str, str]]) -> None:
+    """Gin takes a binding that nothing reads in silence. It is a mistake, unless a later one replaced its reader."""
+    for scope, name in gin.config._CONFIG.keys() - _referenced():
+        if name != "gin.macro" and not name.startswith("optax.") and not (scope and name.startswith("spmd_asr.")):
+            continue
+        del gin.config._CONFIG[scope, name]
+        if (scope, name) in overridden:
+            continue
+        if name == "gin.macro" and scope.isupper():
+            log.warning("No binding uses the macro %%%s.", scope)
+        else:
+            raise InputError(explain_unused(scope, name))
 
 
 def _find(name: str) -> Path | None:
@@ -87,8 +113,7 @@ def _find(name: str) -> Path | None:
 def _open_gin_file(name: str) -> typing.IO[str]:
     path = _find(name) or Path(name)
     version = _VERSION_LINE.match(path.read_text("utf-8-sig"))
-    if version and int(version[1]) > FORMAT_VERSION:
-        raise ValueError(f"it has format version {version[1]}, which needs a newer spmd-asr")
+    check_format(path, int(version[1]) if version else FORMAT_VERSION, FORMAT_VERSION)
     return path.open(encoding="utf-8-sig")
 
 
@@ -96,32 +121,7 @@ def _parse(text: str, origin: str) -> None:
     try:
         gin.parse_config(text)
     except (ValueError, SyntaxError, OSError, ImportError, TypeError, tokenize.TokenError) as error:
-        raise InputError(f"In {origin}: {_explain(error)}") from error
-
-
-def _explain(error: Exception) -> str:
-    """Gin's message, cut to its cause and place, with a cure."""
-    message = str(error)
-    cause = message.splitlines()[0].rstrip(".")
-    if place := re.search(r'In file "(.+?)", line (\d+)', message):
-        cause += f" ({place[1]}, line {place[2]})"
-    groups = {group.__name__: [field.name for field in dataclasses.fields(group)] for group in GROUPS.values()}
-    known = [f"{group}.{name}" for group, names in groups.items() for name in names]
-    if unknown := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", message):
-        elsewhere = [binding for binding in known if binding.endswith(f".{unknown[2]}")]
-        hint = did_you_mean(f"{unknown[1]}.{unknown[2]}", elsewhere or known) if unknown[1] in groups else ""
-        return f"{cause}.{hint} docs/settings.md lists every binding."
-    if unknown := re.search(r"No configurable matching (?:reference )?'@?([\w./]+)", message):
-        hint = did_you_mean(unknown[1], [*groups, *(f"optax.{name}" for name in vars(optax))])
-        return f"{cause}.{hint} The groups are {', '.join(groups)}; your own code needs an `import` line."
-    if missing := re.search(r"Unable to open file: (.+?)\. Searched", message):
-        shipped = ", ".join(sorted(str(path.relative_to(SHIPPED)) for path in SHIPPED.rglob("*.gin")))
-        return f"there is no gin file {missing[1]}. Give a path, or a shipped file: {shipped}."
-    if isinstance(error, ImportError):
-        return f"{cause}. Install it, or put its folder on PYTHONPATH."
-    if isinstance(error, SyntaxError | tokenize.TokenError):
-        return f"{cause}. Write Name.field=value, with a Python value. Strings need quotes: \"Model.dtype='auto'\"."
-    return f"{cause}."
+        raise InputError(f"In {origin}: {explain(error, SHIPPED)}") from error
 
 
 def _fill(group: type) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -69,6 +70,7 @@ class _Parser(argparse.ArgumentParser):
 def make_parser() -> argparse.ArgumentParser:
     # No abbreviations: a flag added later would break scripts that use them.
     parser = _Parser(prog="spmd-asr", description="Fine-tune speech recognisers with JAX.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("spmd-asr"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (purpose, flags) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)

@@ -1,5 +1,6 @@
 """The entry point of `spmd-asr`."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -32,7 +33,8 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{self.format(record)}\n")
+        with contextlib.suppress(OSError):  # a terminal that has gone must not stop the last save
+            sys.stderr.write(f"{prefix}{self.format(record)}\n")
 
 
 def _set_up_logging() -> None:

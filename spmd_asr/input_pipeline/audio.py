@@ -42,10 +42,15 @@ def sample_count(duration: float, sample_rate: int) -> int:
     return round(duration * sample_rate)
 
 
-def read_audio(path: Location, offset: float, duration: float, sample_rate: int) -> np.ndarray:
-    """At most `sample_count(duration, sample_rate)` float32 samples. Only that part of the file is decoded."""
+def read_audio(path: Location, offset: float, duration: float, sample_rate: int, *, to_end: bool = False) -> np.ndarray:
+    """At most `sample_count(duration, sample_rate)` float32 samples. Only that part of the file is decoded.
+
+    `to_end` says that the file was found to end there, so that more audio means that it has been replaced.
+    """
     with _opened(path) as file:
         file_rate = file.samplerate
+        if to_end and file.frames / file_rate > offset + duration + _SHORTFALL_SECONDS:
+            raise UnreadableAudioError(f"{path} has grown since it was indexed; delete the workdir's index folder")
         if offset:
             file.seek(min(sample_count(offset, file_rate), file.frames))
         samples = file.read(sample_count(duration, file_rate), dtype="float32", always_2d=True).mean(axis=1)

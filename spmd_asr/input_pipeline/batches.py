@@ -16,7 +16,6 @@ from jax.sharding import Mesh
 from spmd_asr import partitioning, settings
 from spmd_asr.input_pipeline import audio, manifest
 from spmd_asr.input_pipeline.index import Index
-from spmd_asr.input_pipeline.manifest import Utterance
 from spmd_asr.input_pipeline.plan import Cursor, Plan, PlannedBatch
 from spmd_asr.input_pipeline.rows import Clip, Row, RowFormat, RowLimits
 
@@ -43,7 +42,7 @@ def training_batches(
 
     def load(step: int, row: int) -> Row:
         batch = planned[step]
-        wanted = [_read(index, index.utterance(example), rows.limits) for example in batch.rows[row]]
+        wanted = [_read(index, example, rows.limits) for example in batch.rows[row]]
         clips = [clip for clip in wanted if clip is not None]
         return rows.training_row(clips, batch.bucket) | _tallies(clips, len(wanted), rows.limits)
 
@@ -71,11 +70,7 @@ def evaluation_batches(
         if place >= len(pieces):
             return rows.evaluation_row(None, bucket, with_loss=False) | _tallies([], 0, limits)
         example, part, parts = pieces[place]
-        whole = index.utterance(example)
-        duration = (whole.duration or 0) / parts
-        clip = _read(
-            index, dataclasses.replace(whole, offset=whole.offset + part * duration, duration=duration), limits
-        )
+        clip = _read(index, example, limits, part, parts)
         encoded = rows.evaluation_row(clip, bucket, with_loss=with_loss[example])
         return encoded | _tallies([clip] if clip else [], 1, limits)
 
@@ -104,10 +99,13 @@ def _prefetched(
         yield iterator
 
 
-def _read(index: Index, utterance: Utterance, limits: RowLimits) -> Clip | None:
+def _read(index: Index, example: int, limits: RowLimits, part: int = 0, parts: int = 1) -> Clip | None:
+    whole = index.utterance(example)
+    duration, to_end = (whole.duration or 0) / parts, part == parts - 1 and index.table["to_end"][example].as_py()
+    utterance = dataclasses.replace(whole, offset=whole.offset + part * duration, duration=duration)
     path = manifest.audio_path(index.manifest, utterance.audio)
     try:
-        return Clip(utterance, audio.read_audio(path, utterance.offset, utterance.duration or 0, limits.sample_rate))
+        return Clip(utterance, audio.read_audio(path, utterance.offset, duration, limits.sample_rate, to_end=to_end))
     except audio.UnreadableAudioError as error:
         log.warning("Skipping line %d of %s: %s", utterance.line, index.manifest, error)
         return None

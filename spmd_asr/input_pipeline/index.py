@@ -39,6 +39,7 @@ _SCHEMA = pa.schema(
         "language": pa.string(),
         "task": pa.string(),
         "samples": pa.int64(),
+        "to_end": pa.bool_(),  # the duration is the file's own, not the manifest's
         "tokens": pa.int32(),
         "packable": pa.bool_(),
         "dropped": pa.string(),  # why training leaves the row out
@@ -98,10 +99,17 @@ class Index:
         return digest.hexdigest()[:16]
 
 
-def load_index(path: Location, rows: RowFormat, data: settings.Data, cache: Location | None = None) -> Index:
-    """Builds the index, or takes it from `cache`, so that a restart does not visit every audio file again."""
+def load_index(
+    path: Location, rows: RowFormat, data: settings.Data, cache: Location | None = None, *, recheck: bool = False
+) -> Index:
+    """Builds the index, or takes it from `cache`, so that a restart does not visit every audio file again.
+
+    With `recheck`, a cached index that found unreadable files is built again, as they may have been mended.
+    """
     cached = cache_file(cache, path, rows) if cache else None
     table = _read_cache(cached)
+    if table is not None and recheck and len(table["fault"].drop_null()):
+        table = None
     index = Index(path, table or _build(path, rows, data.read_threads), cached=table is not None)
     if not len(index):
         raise InputError(f"The manifest {path} has no rows. Give it a line for each clip.")
@@ -121,7 +129,7 @@ def save_index(index: Index, rows: RowFormat, cache: Location) -> None:
 def check_unreadable(unreadable: int, clips: int, data: settings.Data, path: Location, detail: str = "") -> None:
     if unreadable > data.max_unreadable_share * clips:
         raise InputError(
-            f"{unreadable} of {clips} clips in {path} are missing or corrupt. {detail}Mend the files (paths are "
+            f"{unreadable} of {clips} clips in {path} cannot be read. {detail}Mend or convert the files (paths are "
             f"relative to the manifest), or raise Data.max_unreadable_share from {data.max_unreadable_share}."
         )
 
@@ -170,7 +178,13 @@ def _entry(
         raise InputError(f"{path}, line {utterance.line}: {error}") from error
     samples = audio.sample_count(duration, rows.limits.sample_rate)
     dropped = UNREADABLE if fault else TOO_LONG if samples > rows.limits.max_samples else measure.untrainable
-    measured = {"duration": duration, "samples": samples, "dropped": dropped, "fault": fault}
+    measured = {
+        "duration": duration,
+        "samples": samples,
+        "to_end": utterance.duration is None,
+        "dropped": dropped,
+        "fault": fault,
+    }
     return vars(utterance) | measure._asdict() | measured
 
 

@@ -16,9 +16,14 @@ from spmd_asr.models.parameters import ParameterSpec
 log = logging.getLogger(__name__)
 
 
-def log_summary(family: Family, mesh: Mesh, index: Index, plan: Plan, run: settings.Run, warmup_steps: int) -> None:
+def log_summary(
+    family: Family, mesh: Mesh, index: Index, plan: Plan, run: settings.Run, optimizer: settings.Optimizer
+) -> None:
     flops = ", ".join(f"{family.training_flops(size) / 1e9:,.1f} at {size}" for size in family.rows.limits.buckets)
     languages = ", ".join(language for language, _ in index.languages().most_common())
+    warmup_steps = optimizer.warmup_steps
+    usual = f"{optimizer.learning_rate:g} after {warmup_steps:,} warm-up steps, then {optimizer.schedule}"
+    schedule = "from Optimizer.schedule" if callable(optimizer.schedule) else usual
     lines = [
         *parameter_table(family.parameters, mesh),
         f"GFLOPs for a row, forward and backward, by target tokens: {flops}",
@@ -26,6 +31,7 @@ def log_summary(family: Family, mesh: Mesh, index: Index, plan: Plan, run: setti
         f"{partitioning.mesh_shape(mesh)}, {family.dtype}",
         f"Data: {len(index.kept):,} clips, {index.kept_seconds / 3600:,.2f} hours ({languages})",
         f"Run: {run.steps:,} steps of {plan.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
+        f"Learning rate: {schedule}",
     ]
     log.info("\n".join(lines))
     if warmup_steps >= (run.steps or 0):

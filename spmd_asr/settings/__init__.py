@@ -1,6 +1,7 @@
 """Every setting. A class is a gin name and a field a binding; docs/settings.md is made from the docstrings."""
 
 import dataclasses
+import typing
 
 from spmd_asr.errors import InputError
 from spmd_asr.settings.data import Data, Packing, Targets
@@ -9,6 +10,7 @@ from spmd_asr.settings.model import Model
 from spmd_asr.settings.training import Checkpoints, Evaluation, Optimizer, Profile, Run
 
 __all__ = [
+    "GROUPS",
     "Checkpoints",
     "Cluster",
     "Data",
@@ -42,6 +44,10 @@ class Settings:
     checkpoints: Checkpoints = dataclasses.field(default_factory=Checkpoints)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
     profile: Profile = dataclasses.field(default_factory=Profile)
+
+
+GROUPS: dict[str, type] = typing.get_type_hints(Settings)
+"""Each group, by its field of `Settings`."""
 
 
 def required(value: str | None, flag: str, binding: str) -> str:

@@ -24,8 +24,9 @@ class Run(Group):
     """The folder for checkpoints, metrics and the export. It is never wiped."""
     steps: Count | None = None
     """Optimizer updates in all. Wins over `epochs`."""
-    epochs: Positive = 1.0
-    """Passes over the training data, where `steps` is not set. Turned into steps once, when the run starts."""
+    epochs: Positive | None = None
+    """Passes over the training data, turned into steps once, when the run starts. With neither, a new run takes one
+    pass, and a resumed run keeps its length."""
     batch_size: Count | None = None
     """Rows per update, over all devices and micro-batches. Wins over `per_device_batch_size`."""
     per_device_batch_size: Count = 4
@@ -84,8 +85,9 @@ class Checkpoints(Group):
     """How many of the latest are kept, beside the best. None keeps all."""
     keep_every: Count | None = None
     """Steps that are a multiple of this are saved, and kept for good."""
-    restore_step: Count | None = None
-    """Go back to this checkpoint, once. Later ones are moved aside, and the same command then resumes as usual."""
+    rewind_to: Count | None = None
+    """Go back to this checkpoint, and move later ones aside. The same command then resumes as usual; one with another
+    rate, schedule or dropout goes back again. It is left out of `config.gin`."""
     allow_new_data_order: bool = False
     """Resume although the data, seed, batch size, targets or packing changed. Weights, optimizer and step carry on,
     and the new data order starts from its beginning."""

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from spmd_asr import settings, storage
-from spmd_asr.errors import InputError
+from spmd_asr.errors import InputError, check_format
 from spmd_asr.models.parameters import Params, Shapes
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
@@ -100,11 +100,7 @@ def read_record(checkpoint: Location) -> Record:
     try:
         stored = json.loads((checkpoint / "record" / "metadata").read_bytes())
         version, digest = stored.pop("format_version"), stored.pop("sha256")
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{checkpoint} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade spmd-asr."
-            )
+        check_format(checkpoint, version, FORMAT_VERSION)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         if storage.is_access_error(error):
             raise

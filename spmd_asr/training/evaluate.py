@@ -1,10 +1,12 @@
 """The `evaluate` job."""
 
 import dataclasses
+import json
 
 import jax
 
 from spmd_asr import storage
+from spmd_asr.errors import InputError
 from spmd_asr.families.registry import make_family
 from spmd_asr.input_pipeline.index import load_index
 from spmd_asr.reporting.progress import Display
@@ -21,6 +23,7 @@ def evaluate(settings: Settings, output: Location) -> Outcome:
     """Writes `results.json` and `predictions.jsonl` in `output`."""
     manifest = storage.locate(required(settings.data.eval, "--data", "Data.eval"))
     with cluster.together():
+        _check_no_other_results(output / "results.json", manifest.stem)
         source = open_source(settings.model)
         targets = dataclasses.replace(settings.targets, language=settings.targets.language or source.files.language)
         family = make_family(source.files, settings.model, targets)
@@ -37,3 +40,12 @@ def evaluate(settings: Settings, output: Location) -> Outcome:
         outcome = evaluator(params, display.evaluated)
     cluster.on_leader(lambda: outcome.write(output))
     return outcome
+
+
+def _check_no_other_results(results: Location, name: str) -> None:
+    try:
+        ours = not results.exists() or list(json.loads(results.read_bytes())) == [name]
+    except (ValueError, TypeError):
+        ours = False
+    if not ours:
+        raise InputError(f"{results} holds the results of other data. Choose another --output.")

@@ -61,7 +61,8 @@ class Evaluator:
         ]
         scored = [prediction for prediction in predictions if prediction["hypothesis"] is not None]
         references = [self._family.spoken_text(prediction["reference"]) for prediction in scored]
-        rates = error_rates(references, [prediction["hypothesis"] for prediction in scored], self._normalizer)
+        hypotheses, languages = ([prediction[key] for prediction in scored] for key in ("hypothesis", "language"))
+        rates = error_rates(references, hypotheses, languages, self._normalizer)
         counts = {
             "examples": len(scored),
             "unreadable": len(unreadable),

@@ -52,8 +52,11 @@ class Loop:
         with self.stopwatch.paused():
             self._write_owed_line(state)
         for step, (batch, planned) in enumerate(self.stopwatch.waiting_for(batches), start=self.history.step + 1):
-            if planned.bucket not in compiled or self.profiler.switches_before(step):
-                monitor.catch_up()  # so that no step runs during a compile, where the clock would miss it
+            if self.profiler.switches_before(step):
+                monitor.catch_up()
+            if planned.bucket not in compiled:
+                monitor.catch_up()  # so that no step runs during the compile, where the clock would miss it
+                self.journal.display.compiling(step - 1, calendar.steps, planned.bucket)
                 compiled.add(planned.bucket)
             with self.profiler.around(step):
                 state, report = self.train_step(state, batch, self._own_requests())

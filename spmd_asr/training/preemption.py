@@ -1,6 +1,7 @@
-"""Turns SIGTERM and SIGINT into a request that all hosts honour at the same point."""
+"""Turns SIGTERM, SIGINT and SIGHUP into a request that all hosts honour at the same point."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 from spmd_asr.errors import PreemptedError
 from spmd_asr.training import cluster
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class _Interruption(BaseException):
@@ -43,6 +44,8 @@ class StopRequest:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if self._at_once:
             raise _Interruption
+        with contextlib.suppress(OSError):  # past the buffer, which the interrupted code may be using
+            os.write(2, b"\nSaving and stopping after the steps in progress. Ctrl-C now quits without saving.\n")
 
 
 def preempted(step: int | None) -> PreemptedError:
@@ -55,7 +58,9 @@ def stop_requests() -> Iterator[StopRequest]:
     """The first signal makes the request. A second Ctrl-C ends the process at once, without a save."""
     request = StopRequest()
     on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, request.handle) for number in _SIGNALS if on_main_thread}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in _SIGNALS if on_main_thread and not (number == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.signal(number, request.handle) for number in numbers}
     try:
         yield request
     finally:

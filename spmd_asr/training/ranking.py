@@ -1,10 +1,10 @@
 """Which checkpoint is best. Scores are kept beside the checkpoints, so that saving need not wait for them."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spmd_asr import storage
-from spmd_asr.errors import InputError
+from spmd_asr.errors import InputError, check_format
 from spmd_asr.storage import Location
 
 FORMAT_VERSION = 1
@@ -21,8 +21,9 @@ class Ranking:
     def __init__(self, path: Location, *, writes: bool = True) -> None:
         self._path, self._writes = path, writes
         try:
-            stored = json.loads(path.read_bytes())["scores"] if path.exists() else []
-            self._scores = [Score(**score) for score in stored]
+            stored: Any = json.loads(path.read_bytes()) if path.exists() else {"format_version": 1, "scores": []}
+            check_format(path, stored["format_version"], FORMAT_VERSION)
+            self._scores = [Score(**score) for score in stored["scores"]]
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Restore it, or delete it to forget which step was best.") from error
 

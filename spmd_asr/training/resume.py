@@ -1,13 +1,14 @@
 """Decides whether a command continues the run in its workdir, and from where.
 
-A checkpoint describes its run in four parts: `model` and `data` must match for a resume, `size` holds the values
-that are resolved only once, and `restore_step` notes a rewind that is already done.
+A checkpoint describes its run: `model` and `data` must match for a resume, changes to `tuning` are reported, `size`
+holds the values that are resolved only once, and `rewind` notes one that is already done.
 """
 
 import dataclasses
 import json
 import logging
 import os
+import re
 from typing import Any
 
 from spmd_asr import settings
@@ -34,12 +35,23 @@ def describe_model(model: settings.Model, optimizer: settings.Optimizer) -> dict
     return described
 
 
+def describe_tuning(model: settings.Model, optimizer: settings.Optimizer, targets: settings.Targets) -> dict[str, Any]:
+    rates = {field: value for field, value in vars(model).items() if "drop" in field or field == "dtype"}
+    described = {f"Model.{field}": value for field, value in rates.items()}
+    for field, value in vars(optimizer).items():
+        hook = callable(value) and f"@{hook_name(value)} {getattr(value, 'keywords', {})}"
+        described[f"Optimizer.{field}"] = re.sub(" at 0x[0-9a-f]+", "", hook) if hook else value
+    return described | {"Targets.label_smoothing": targets.label_smoothing}
+
+
 def describe_data(
     index: Index, seed: int, batch_size: int, targets: settings.Targets, packing: settings.Packing
 ) -> dict[str, Any]:
     """All that decides the order and content of batches. The index covers language and task."""
     return {
         "Data.train": f"{len(index.kept)} clips with fingerprint {index.fingerprint}",
+        "its languages": sorted(index.languages()),
+        "its tasks": sorted(index.table["task"].unique().to_pylist()),
         "Run.seed": seed,
         "Run.batch_size": batch_size,
         "Targets.buckets": sorted(set(targets.buckets)),
@@ -51,26 +63,32 @@ def describe_data(
 class Resumption:
     """A workdir's checkpoints. Nothing is changed until `restore` has loaded one."""
 
-    def __init__(self, workdir: Workdir, wishes: settings.Checkpoints) -> None:
-        self._workdir, self._wishes = workdir, wishes
+    def __init__(self, workdir: Workdir, wishes: settings.Checkpoints, tuning: dict[str, Any]) -> None:
+        self._workdir, self._wishes, self._tuning = workdir, wishes, tuning
         self._steps = checkpoints.saved_steps(workdir.checkpoints)
+        if self._steps and not workdir.holds_a_run():
+            raise InputError(
+                f"{workdir.root} has checkpoints, but lacks config.gin or model_files. If they are another "
+                "program's, choose another workdir. Otherwise restore what is missing."
+            )
         self.run: dict[str, Any] = self._newest_run() if self._steps else {}
-        self._rewind = wishes.restore_step not in (None, self.run.get("restore_step"))
-        if self._rewind:
-            if wishes.restore_step is None or wishes.restore_step not in self._steps:
+        self.rewind = {"step": wishes.rewind_to, "tuning": tuning} if wishes.rewind_to else self.run.get("rewind")
+        self._rewinding = self.rewind != self.run.get("rewind")
+        if wishes.rewind_to and self._rewinding:
+            if wishes.rewind_to not in self._steps:
                 raise InputError(
-                    f"Checkpoints.restore_step is {wishes.restore_step}, but {workdir.checkpoints} holds the steps "
+                    f"Checkpoints.rewind_to is {wishes.rewind_to}, but {workdir.checkpoints} holds the steps "
                     f"{self._steps[::-1]}. Choose one of them, or remove the binding."
                 )
-            self._steps = [wishes.restore_step]
+            self._steps = [wishes.rewind_to]
 
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def resolved_before(self, name: str, source: str, value: float) -> int | None:
-        """The stored `name`, if it was derived from this same `value` of the setting `source`."""
+    def resolved_before(self, name: str, source: str, value: float | None) -> int | None:
+        """The stored `name`, unless the setting `source` now has another `value` than it was derived from."""
         size = self.run.get("size", {})
-        return int(size[name]) if size.get(source) == value else None
+        return int(size[name]) if size and value in (None, size[source]) else None
 
     def check_model(self, model: dict[str, Any]) -> None:
         stored = self.run.get("model", {})
@@ -98,17 +116,22 @@ class Resumption:
         if history.step > steps:
             raise InputError(
                 f"{self._workdir.root} is already at step {history.step}, past the {steps} asked for. "
-                "Ask for more steps, or go back with Checkpoints.restore_step."
+                "Ask for more steps, or go back with Checkpoints.rewind_to."
             )
         cluster.on_leader(lambda: self._clear_way_after(history.step))
         log.info("Resuming from step %d.", history.step)
+        if self._wishes.rewind_to and not self._rewinding:
+            log.info("This run has already gone back to step %d with these settings.", self._wishes.rewind_to)
+        before = record.run["tuning"] | {"Run.steps": record.run["size"]["steps"]}
+        if changed := _differences(before, self._tuning | {"Run.steps": steps}):
+            log.warning("Settings differ from those of the checkpoint:\n%s", "".join(changed).rstrip())
         if _differences(record.run["data"], data):
             log.warning("The data order has changed, and starts from its beginning.")
             history.cursor = Cursor()
         return state, history
 
     def _clear_way_after(self, restored: int) -> None:
-        if self._rewind and self._workdir.metrics.exists():
+        if self._rewinding and self._workdir.metrics.exists():
             self._workdir.keep_copy(self._workdir.metrics)
         for step in checkpoints.saved_steps(self._workdir.checkpoints):
             if step > restored:
@@ -135,5 +158,7 @@ class Resumption:
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     wanted = json.loads(json.dumps(wanted))
     return [
-        f"  {key}: {value!r} there, {wanted[key]!r} here\n" for key, value in stored.items() if wanted[key] != value
+        f"  {key}: {value!r} there, {wanted[key]!r} here\n"
+        for key, value in stored.items()
+        if wanted.get(key, value) != value
     ]

@@ -1,6 +1,7 @@
 """Joins a run's parts. All that can be checked is checked here, before anything is compiled or written."""
 
 import functools
+import logging
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from spmd_asr.training.ranking import Ranking
 from spmd_asr.training.source import ModelSource, open_source
 from spmd_asr.training.workdir import Workdir
 
+log = logging.getLogger(__name__)
+
 
 class Setup:
     """Making one only reads, except that of several hosts the first leaves the index in the workdir for the rest."""
@@ -25,8 +28,9 @@ class Setup:
     def __init__(self, settings: Settings, workdir: Workdir) -> None:
         self.settings, self.workdir, run = settings, workdir, settings.run
         self._described_model = resume.describe_model(settings.model, settings.optimizer)
+        self._tuning = resume.describe_tuning(settings.model, settings.optimizer, settings.targets)
         with cluster.together():
-            self.resumption = resume.Resumption(workdir, settings.checkpoints)
+            self.resumption = resume.Resumption(workdir, settings.checkpoints, self._tuning)
             self.ranking = Ranking(workdir.ranking, writes=cluster.is_leader())
             self.source = self._open_source()
             self.family = make_family(self.source.files, settings.model, settings.targets)
@@ -41,7 +45,9 @@ class Setup:
         self.resumption.check_data(self.described_data)
         self.plan = Plan(self.index, self.family.rows.limits, settings.packing, batch_size, run.seed)
         stored_steps = self.resumption.resolved_before("steps", "epochs", run.epochs)
-        self.steps = run.steps or stored_steps or self.plan.steps_in(run.epochs)
+        self.steps = run.steps or stored_steps or self.plan.steps_in(run.epochs or 1)
+        if run.steps and run.epochs:
+            log.warning("Run.epochs is ignored, as Run.steps is set. Bind Run.steps = None to go by epochs.")
         self.train_step = self.program.train_step(self.steps)
 
         self.eval_index = self._load_index("Data.eval", settings.data.eval) if settings.data.eval else None
@@ -60,8 +66,8 @@ class Setup:
             "per_device_batch_size": None if run.batch_size else run.per_device_batch_size,
         }
         model = self.resumption.run.get("model", self._described_model)
-        restore_step = self.settings.checkpoints.restore_step
-        return {"model": model, "data": self.described_data, "size": size, "restore_step": restore_step}
+        described = {"model": model, "data": self.described_data, "tuning": self._tuning}
+        return described | {"size": size, "rewind": self.resumption.rewind}
 
     def _open_source(self) -> ModelSource:
         if self.resumption:
@@ -73,10 +79,11 @@ class Setup:
     def _load_index(self, binding: str, name: str) -> Index:
         manifest, rows, cache = storage.locate(name), self.family.rows, self.workdir.index
         load = functools.partial(load_index, manifest, rows, self.settings.data, cache)
+        recheck = not self.resumption  # a run keeps the clips that it started with
         if not cluster.is_alone():
             with cluster.together():
                 content = cache_file(cache, manifest, rows).stem
             cluster.check_agreement({f"the content of {binding}": content}, "Give every host the same manifest.")
-            cluster.on_leader(lambda: save_index(load(), rows, cache))
+            cluster.on_leader(lambda: save_index(load(recheck=recheck), rows, cache))
         with cluster.together():
-            return load()
+            return load(recheck=recheck and cluster.is_alone())

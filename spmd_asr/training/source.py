@@ -50,6 +50,8 @@ def open_source(model: settings.Model) -> ModelSource:
     if not workdir.holds_a_run():
         if model.step is not None:
             raise InputError(f"A step was given, but {name} is not a workdir. Leave the step out.")
+        if workdir.root.name == "export" and not workdir.root.exists() and Workdir(workdir.root.parent).holds_a_run():
+            raise InputError(f"{name} appears when the run ends. For its last checkpoint, give {workdir.root.parent}.")
         return ModelSource(model_files.find_files(model), None if model.from_scratch else model)
     files = model_files.find_files(dataclasses.replace(model, name=str(workdir.model_files)))
     files = dataclasses.replace(files, name=name)
@@ -65,7 +67,9 @@ def _steps(workdir: Workdir, step: int | str | None) -> tuple[int, ...]:
     if step == "best":
         best = Ranking(workdir.ranking).best()
         if best is None:
-            raise InputError(f"{workdir.root} has no best step: it had no --eval-data. Choose from {saved[::-1]}.")
+            raise InputError(
+                f"{workdir.root} has no best step: none has been scored on --eval-data. Choose from {saved[::-1]}."
+            )
         step = best.step
     if step not in saved:
         raise InputError(f"{workdir.root} has no checkpoint of step {step}. Choose from {saved[::-1]}.")

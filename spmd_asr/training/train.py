@@ -12,12 +12,13 @@ import jax
 import numpy as np
 
 from spmd_asr import hardware, partitioning, storage
+from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.batches import training_batches
 from spmd_asr.input_pipeline.index import save_index
 from spmd_asr.input_pipeline.manifest import check_manifest_exists
 from spmd_asr.models.files import CARD
 from spmd_asr.reporting import summary
-from spmd_asr.reporting.metrics_file import MetricsFile
+from spmd_asr.reporting.metrics_file import MetricsFile, read_metrics
 from spmd_asr.reporting.model_card import derived_metadata, write_card
 from spmd_asr.reporting.progress import Display
 from spmd_asr.settings import Settings, required
@@ -27,7 +28,7 @@ from spmd_asr.training.checkpoints import CheckpointWriter
 from spmd_asr.training.clock import Clock, Stopwatch
 from spmd_asr.training.compilation_cache import use_compilation_cache
 from spmd_asr.training.compiles import CompileTimer
-from spmd_asr.training.export import write_export
+from spmd_asr.training.export import finish_run
 from spmd_asr.training.history import History
 from spmd_asr.training.journal import Journal
 from spmd_asr.training.loop import Loop
@@ -44,6 +45,8 @@ log = logging.getLogger(__name__)
 def train(settings: Settings, render_config: Callable[[Settings], str]) -> None:
     """Trains, or carries on from the workdir's last checkpoint. `render_config` gives the text of `config.gin`."""
     clock, workdir = Clock(), Workdir(required(settings.run.workdir, "--workdir", "Run.workdir"))
+    if not (settings.model.name and settings.data.train) and workdir.holds_a_run():
+        raise InputError(f"To resume {workdir.root}, give its whole command again, or --gin_file {workdir.config}.")
     required(settings.model.name, "--model", "Model.name")
     with cluster.together():
         check_manifest_exists(storage.locate(required(settings.data.train, "--train-data", "Data.train")))
@@ -61,13 +64,23 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> None:
         # Every host reads the metrics before the leader can change them.
         with cluster.together():
             metrics = MetricsFile(workdir.metrics, last_step=history.step or -1, writes=cluster.is_leader())
-        cluster.on_leader(functools.partial(_record, setup, render_config))
+        cluster.on_leader(functools.partial(_record, setup, history.step, render_config))
         stop.honour()
         state = _run(setup, state, history, metrics, stop, watchdog, compiles)
-        write_export(workdir.export, setup.family, state.params, workdir, setup.steps)
+        finish_run(setup.family, state.params, workdir, setup.steps)
+    _report_best(setup)
+
+
+def _report_best(setup: Setup) -> None:
     best = setup.ranking.best()
-    if best and best.step != setup.steps:
+    if best is None or setup.eval_index is None or not cluster.is_leader():
+        return
+    if best.step != setup.steps:
         log.info("Step %d had the best %s (%.2f): `spmd-asr export --step best` writes it.", *best[:3])
+    first = read_metrics(setup.workdir.metrics)[0]
+    baseline = first.get(f"eval/{setup.eval_index.manifest.stem}/{best.metric}")
+    if first["step"] == 0 and baseline is not None and baseline <= best.value:
+        log.warning("No checkpoint has a better %s than the model had before training (%.2f).", best.metric, baseline)
 
 
 def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:
@@ -78,11 +91,11 @@ def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:
     return create_state(params, setup.family.parameters, program.optimizer, program.abstract), History(clock=clock)
 
 
-def _record(setup: Setup, render_config: Callable[[Settings], str]) -> None:
+def _record(setup: Setup, step: int, render_config: Callable[[Settings], str]) -> None:
     """Gives the workdir all that resuming and exporting need beside a checkpoint."""
     settings, workdir, family, languages = setup.settings, setup.workdir, setup.family, sorted(setup.index.languages())
-    workdir.remove_scratch()
-    run = dataclasses.replace(settings.run, steps=setup.steps, batch_size=setup.plan.batch_size)
+    workdir.clear_way_after(step)
+    run = dataclasses.replace(settings.run, steps=setup.steps, epochs=None, batch_size=setup.plan.batch_size)
     workdir.write_config(render_config(dataclasses.replace(settings, run=run)))
     with tempfile.TemporaryDirectory() as folder:
         family.write_configs(Path(folder), languages[0] if len(languages) == 1 else None)
@@ -90,7 +103,7 @@ def _record(setup: Setup, render_config: Callable[[Settings], str]) -> None:
         storage.copy_files(Path(folder), workdir.model_files)
     for index in filter(None, (setup.index, setup.eval_index)):
         save_index(index, family.rows, workdir.index)
-    summary.log_summary(family, setup.mesh, setup.index, setup.plan, run, settings.optimizer.warmup_steps)
+    summary.log_summary(family, setup.mesh, setup.index, setup.plan, run, settings.optimizer)
 
 
 def _run(

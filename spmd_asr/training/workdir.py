@@ -50,7 +50,11 @@ class Workdir:
                     "Choose another workdir, or move that away."
                 )
 
-    def remove_scratch(self) -> None:
+    def clear_way_after(self, step: int) -> None:
+        """Sets aside the predictions of steps that will be taken again, and removes what killed writes left."""
+        for name in storage.names_in(self.predictions):
+            if name.isdecimal() and int(name) > step:
+                self.set_aside(self.predictions / name)
         for folder in (self.root, self.index, self.model_files):
             storage.remove_scratch(folder)
 
@@ -67,7 +71,7 @@ class Workdir:
             staged.write_bytes(file.read_bytes())
 
     def set_aside(self, folder: Location) -> None:
-        place = self._place_aside(f"{folder.parent.name}-{folder.name}")
+        place = self._place_aside("-".join(folder.relative_to(self.root).parts))
         storage.move_folder(folder, place)
         log.warning("Moved %s to %s.", folder, place)
 

@@ -14,6 +14,9 @@ CASES = {
     "misspelt field": (["Optimizer.learning_rat=1"], "Did you mean Optimizer.learning_rate?"),
     "misspelt group": (["Optimiser.warmup_steps=1"], "Did you mean Optimizer?"),
     "field of another group": (["Run.warmup_steps=1"], "Did you mean Optimizer.warmup_steps?"),
+    "field without its group": (["--gin_param", "learning_rate=1e-3"], "Did you mean Optimizer.learning_rate?"),
+    "scope": (["--gin_param", "train/Optimizer.warmup_steps=2"], "Remove 'train/'"),
+    "binding of an unused hook": (["--gin_param", "optax.adamw.b1=0.5"], "nothing refers to it"),
     "string for a number": (["Optimizer.warmup_steps='many'"], "must be a whole number"),
     "boolean for a number": (["Run.seed=True"], "Run.seed is True"),
     "fraction for a count": (["Checkpoints.keep=1.5"], "must be a whole number"),
@@ -100,13 +103,14 @@ def folder(tmp_path, tones, monkeypatch):
 
 @pytest.mark.usefixtures("empty_hub")
 @pytest.mark.parametrize(("options", "expected"), CASES.values(), ids=CASES)
-def test_train(cli, train_command, folder, compiles, options, expected):
+def test_train(cli, train_command, folder, compiles, caplog, options, expected):
     before = runs.contents(folder)
     result = cli(*train_command(folder / "run", *options), status=2)
     (message,) = result.err.splitlines()
     assert message.startswith("spmd-asr: error: ")
     assert expected in message
     assert not compiles
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
     assert runs.contents(folder) == before
     assert not (folder / "run").exists()
 

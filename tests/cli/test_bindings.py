@@ -42,9 +42,18 @@ def test_the_rendered_config_gives_the_same_settings_from_another_folder(tmp_pat
     assert settings_of("--gin_file", "config.gin") == chosen
 
 
+def test_a_macro_or_hook_that_a_later_binding_replaces_is_no_mistake(tmp_path):
+    mine = tmp_path / "mine.gin"
+    mine.write_text("rate = 0.1\nModel.dropout = %rate\nOptimizer.factory = @optax.lion\noptax.lion.b1 = 0.5\n")
+    assert settings_of("--gin_file", mine).model.dropout == 0.1
+    chosen = settings_of("--gin_file", mine, "--gin_param", "Optimizer.factory=None", "--dropout", 0.2)
+    mine.write_text(render_config(chosen))
+    assert settings_of("--gin_file", mine) == chosen
+
+
 def test_a_config_from_a_later_release_is_refused(tmp_path):
     (tmp_path / "config.gin").write_text("# spmd_asr config, format version 99\nRun.seed = 1\n")
-    with pytest.raises(InputError, match="newer spmd-asr"):
+    with pytest.raises(InputError, match="Upgrade spmd-asr"):
         settings_of("--gin_file", tmp_path / "config.gin")
 
 

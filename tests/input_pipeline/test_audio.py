@@ -21,6 +21,8 @@ def test_offset_and_duration_choose_a_segment(tmp_path):
     soundfile.write(tmp_path / "a.wav", ramp, 16_000, subtype="FLOAT")
     np.testing.assert_array_equal(read_audio(tmp_path / "a.wav", 0.5, 0.25, 16_000), ramp[8000:12_000])
     assert seconds_after(tmp_path / "a.wav", 0.5) == 1.5
+    with pytest.raises(UnreadableAudioError, match="has grown"):
+        read_audio(tmp_path / "a.wav", 0, 1, 16_000, to_end=True)
     with pytest.raises(UnreadableAudioError, match="not 3 s"):
         read_audio(tmp_path / "a.wav", 0, 3, 16_000)
 

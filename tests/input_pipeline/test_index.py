@@ -41,6 +41,14 @@ def test_the_cached_index_serves_only_the_same_manifest_and_targets(small_model,
     assert load_index(manifest, rows, data, cache).utterance(0).text.startswith("la ")
 
 
+def test_a_recheck_finds_mended_files(small_model, tones, tmp_path):
+    manifest = write_manifest(tmp_path / "a.jsonl", [{"audio": "late.wav", "text": "do"}])
+    rows, data = family_of(small_model).rows, settings.Data(max_unreadable_share=1)
+    save_index(load_index(manifest, rows, data), rows, tmp_path)
+    shutil.copy(tones / "test0.wav", tmp_path / "late.wav")
+    assert [len(load_index(manifest, rows, data, tmp_path, recheck=again).kept) for again in (False, True)] == [0, 1]
+
+
 def test_the_fingerprint_survives_a_move(small_model, tones, tmp_path):
     rows, moved = family_of(small_model).rows, shutil.copytree(tones, tmp_path / "moved")
     paths = (tones / "test.jsonl", moved / "test.jsonl", tones / "train.jsonl")

@@ -8,14 +8,14 @@ from spmd_asr.scoring.normalizers import make_normalizer, normalize
 
 
 def test_rates_are_total_edits_over_total_words():
-    rates = error_rates(["a", "b c d e f g h i j"], ["x", "B c d e f g h i j."], normalize)
+    rates = error_rates(["a", "b c d e f g h i j"], ["x", "B c d e f g h i j."], ["en"] * 2, normalize)
     assert rates == pytest.approx({"wer": 10, "cer": 100 / 18, "exact_wer": 30, "exact_cer": 300 / 18})
 
 
 @pytest.mark.parametrize("reference", ["", "...", " "])
 def test_an_empty_reference_counts_its_hypothesis_as_insertions(reference):
-    assert error_rates(["a b c d", reference], ["a b c d", "x y"], normalize)["wer"] == 50
-    assert error_rates([reference], [""], normalize)["wer"] == 0
+    assert error_rates(["a b c d", reference], ["a b c d", "x y"], ["en"] * 2, normalize)["wer"] == 50
+    assert error_rates([reference], [""], ["en"], normalize)["wer"] == 0
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,11 @@ def test_an_empty_reference_counts_its_hypothesis_as_insertions(reference):
 )
 def test_the_default_normaliser_keeps_marks_and_inner_apostrophes_in_both_unicode_forms(text, expected):
     assert {normalize(unicodedata.normalize(form, text)) for form in ("NFC", "NFD")} == {expected}
+
+
+def test_punctuation_is_no_character_error_where_words_are_not_spaced():
+    rates = error_rates(["你好，世界。", "a b"], ["你好世界", "ab"], ["zh", "en"], normalize)
+    assert (rates["cer"], rates["exact_cer"]) == pytest.approx((100 / 7, 300 / 9))
 
 
 def test_whispers_normalisers_are_options():

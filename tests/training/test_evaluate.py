@@ -36,6 +36,12 @@ def test_each_example_is_scored_once_whatever_the_batch_and_mesh(evaluate, rows)
         assert other_results == pytest.approx(results, rel=1e-5)
 
 
+def test_the_results_of_other_data_are_not_replaced(cli, small_model, tones, tmp_path):
+    (tmp_path / "results.json").write_text('{"dev": {}}')
+    arguments = ["--model", small_model, "--data", tones / "test.jsonl", "--output", tmp_path]
+    assert "results of other data" in cli("evaluate", *arguments, status=2).err
+
+
 def test_references_are_the_original_text_even_if_empty_or_too_long_to_train_on(evaluate, rows):
     texts = ["Do, RE!", "", "...", "mi " * 40, "<|endoftext|>"]
     results, predictions = evaluate([row | {"text": text} for row, text in zip(rows, texts, strict=False)])

@@ -14,9 +14,9 @@ STEPS, HEARTBEAT_SECONDS = 30, 20
 NOTE_READS = """
 from spmd_asr.input_pipeline import audio
 def noting(read):
-    def noted(path, *rest):
+    def noted(path, *rest, **options):
         print(f"<{read.__name__} {path.stem}>", flush=True)
-        return read(path, *rest)
+        return read(path, *rest, **options)
     return noted
 audio.read_audio, audio.seconds_after = noting(audio.read_audio), noting(audio.seconds_after)
 """

@@ -2,6 +2,9 @@ import json
 import shutil
 import signal
 
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from spmd_asr.cli.main import main
@@ -71,10 +74,16 @@ def test_resuming_after_a_kill_logs_each_step_once(cli, command, unbroken, kille
 
 def test_a_finished_run_stays_as_it_is_and_can_be_made_longer(cli, command, unbroken, tmp_path):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
+    (workdir / "export" / "README.md").write_text("My own card")
+    before = runs.contents(workdir / "export")
     cli(*command(workdir))
     assert_same_run(workdir, unbroken)
-    cli(*command(workdir, "--steps", 14))
+    assert runs.contents(workdir / "export") == before
+
+    assert "Run.steps: 12 there, 14 here" in cli(*command(workdir, "--steps", 14)).err
     assert runs.column(workdir, "step")[-2:] == [12, 14]
+    assert runs.contents(workdir / "set_aside" / "1-export") == before
+    assert runs.weights(workdir) != runs.weights(unbroken)
 
 
 def test_another_mesh_continues_with_the_same_examples(cli, command, unbroken, killed):
@@ -83,20 +92,30 @@ def test_another_mesh_continues_with_the_same_examples(cli, command, unbroken, k
     assert runs.column(killed, "train/loss") == pytest.approx(runs.column(unbroken, "train/loss"), rel=1e-5)
 
 
-def largest_file(folder):
-    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+def data_files(folder):
+    files = [path for path in folder.rglob("*") if path.parent.name in ("d", "record")]
+    assert files
+    return files
 
 
 def flip_a_bit(checkpoint, item):
-    file = largest_file(checkpoint / item)
-    content = bytearray(file.read_bytes())
-    content[len(content) // 2] ^= 1
-    file.write_bytes(content)
+    for file in data_files(checkpoint / item):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+
+
+def flip_a_bit_that_orbax_misses(checkpoint, item):
+    """Orbax guards only the small arrays that it stores inside its index."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        arrays = jax.tree.map(np.array, checkpointer.restore(checkpoint / item))
+        max(arrays.values(), key=np.size).view(np.uint32).flat[1234] ^= 1
+        checkpointer.save(checkpoint / item, arrays, force=True)
 
 
 def cut_a_file(checkpoint, item):
-    file = largest_file(checkpoint / item)
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    for file in data_files(checkpoint / item):
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
 def empty(checkpoint, item):
@@ -106,7 +125,13 @@ def empty(checkpoint, item):
 
 @pytest.mark.parametrize(
     ("damage", "item"),
-    [(flip_a_bit, "params"), (flip_a_bit, "optimizer"), (flip_a_bit, "record"), (cut_a_file, "params"), (empty, "")],
+    [
+        (flip_a_bit, "params"),
+        (flip_a_bit_that_orbax_misses, "optimizer"),
+        (flip_a_bit, "record"),
+        (cut_a_file, "params"),
+        (empty, ""),
+    ],
 )
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(cli, command, unbroken, killed, damage, item):
     damage(killed / "checkpoints" / "8", item)
@@ -115,6 +140,15 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(cli, command, unbr
     assert_same_run(killed, unbroken)
     (aside,) = (killed / "set_aside").glob("*checkpoints-8")
     assert runs.contents(aside) == damaged
+
+
+def test_damage_to_an_older_checkpoint_does_not_stand_in_the_way(cli, command, unbroken, killed):
+    for file in (killed / "checkpoints" / "4").rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:9])
+    (killed / "checkpoints" / "2").mkdir()
+    assert "Resuming from step 8" in cli(*command(killed)).err
+    assert_same_run(killed, unbroken)
 
 
 def test_with_no_good_checkpoint_the_run_stops_and_changes_nothing(cli, command, killed):
@@ -131,7 +165,7 @@ def test_with_no_good_checkpoint_the_run_stops_and_changes_nothing(cli, command,
         (["Run.seed=1"], "Run.seed: 0 there, 1 here"),
         (["--batch-size", 16], "Run.batch_size: 8 there, 16 here"),
         (["--no-pack"], "Packing.enabled"),
-        (["--language", "sv"], "Data.train"),
+        (["--language", "sv"], "its languages: ['en'] there, ['sv'] here"),
         (["--model", "openai/whisper-tiny"], "Model.name"),
         (["Model.freeze=['encoder']"], "Model.freeze"),
         (["--steps", 5], "already at step 8"),
@@ -152,10 +186,22 @@ def test_other_data_needs_a_setting_and_then_starts_from_its_beginning(cli, comm
 
 
 def test_a_chosen_step_is_restored_once_and_later_ones_are_kept_aside(cli, command, unbroken, killed):
-    assert "Resuming from step 4" in cli(*command(killed, "Checkpoints.restore_step=4")).err
+    assert "Resuming from step 4" in cli(*command(killed, "Checkpoints.rewind_to=4")).err
     assert_same_run(killed, unbroken)
     assert list((killed / "set_aside").glob("*checkpoints-8"))
-    assert "Resuming from step 12" in cli(*command(killed, "Checkpoints.restore_step=4")).err
+    assert "Resuming from step 12" in cli(*command(killed, "Checkpoints.rewind_to=4")).err
+
+
+def test_other_settings_rewind_again_and_leave_no_score_of_the_abandoned_steps(cli, command, unbroken, killed):
+    cli(*command(killed, "Checkpoints.rewind_to=4"))
+    changed = ["Checkpoints.rewind_to=4", "--learning-rate", 1e-6]
+    log = cli(*[part for part in command(killed, *changed) if "test.jsonl" not in part and part != "--eval-data"]).err
+    assert "Resuming from step 4" in log
+    assert "Optimizer.learning_rate: 0.001 there, 1e-06 here" in log
+    assert runs.weights(killed) != runs.weights(unbroken)
+    assert "WER" in (unbroken / "export" / "README.md").read_text()
+    assert "WER" not in (killed / "export" / "README.md").read_text()
+    assert "rewind_to = None" in (killed / "config.gin").read_text()
 
 
 def test_a_new_run_can_start_from_a_workdirs_weights(cli, command, unbroken, tmp_path):

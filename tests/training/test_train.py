@@ -34,6 +34,7 @@ def test_a_run_learns_keeps_its_best_and_reports_in_plain_lines(cli, train_comma
     assert runs.saved(tmp_path) == sorted({50 * (1 + int(np.argmin(rates[1:]))), 200})
     assert re.search(r"^step 100/200  loss [\d.]+  [\d.]+ s/step .* ETA \d:\d\d:\d\d$", result.err, re.MULTILINE)
     assert re.search(r"^total .*\nGFLOPs", result.err, re.MULTILINE)
+    assert result.err.count("Compiling the step") == 1
     assert "\x1b" not in result.err
     assert result.out == ""
 
