@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Trains under Slurm, and goes back into the queue until the run ends. Give one task for each GPU:
+#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/slurm.sbatch ARGUMENTS OF spmd-asr train
+#
+# The signal goes straight to the tasks. Sent to this shell and passed to srun, it would make srun kill them unsaved.
+#SBATCH --job-name=spmd-asr
+#SBATCH --output=spmd-asr-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --signal=TERM@300
+set -uo pipefail
+
+max_restarts=${SPMD_ASR_MAX_RESTARTS:-100}
+max_crashes=${SPMD_ASR_MAX_CRASHES:-3}
+
+say() { echo "slurm.sbatch: $*" >&2; }
+
+refuse() {
+    say "error: $*"
+    exit 2
+}
+
+[[ ${SLURM_JOB_ID:-} ]] || refuse "this is a batch script. Submit it: sbatch launch/slurm.sbatch ARGUMENTS"
+(($#)) || refuse "there is nothing to run. Give the arguments of 'spmd-asr train' after the script's name."
+command -v spmd-asr >/dev/null || refuse "spmd-asr is not on the PATH. Activate its environment before sbatch."
+whole='^(0|[1-9][0-9]*)$'
+[[ $max_restarts =~ $whole && $max_crashes =~ $whole ]] ||
+    refuse "SPMD_ASR_MAX_RESTARTS and SPMD_ASR_MAX_CRASHES must be whole numbers."
+
+crash_file=.spmd-asr-$SLURM_JOB_ID.crashes
+
+finish() { # STATUS MESSAGE
+    rm -f "$crash_file"
+    say "$2"
+    exit "$1"
+}
+
+# srun returns the highest status, so a peer's abort would hide a 2 or a 3. Each task lifts those two above the rest.
+# shellcheck disable=SC2317,SC2329 # srun calls it
+task() {
+    trap : TERM
+    spmd-asr train "$@"
+    local status=$?
+    exit $((status == 2 || status == 3 ? status + 200 : status))
+}
+
+# Only scancel, the time limit and a preemption signal this shell, and Slurm requeues a preempted job by itself.
+ended_by_slurm=0
+trap 'ended_by_slurm=1' TERM
+
+# A task that has saved must not end the others. Slurm 22.05 does not hand --cpus-per-task on to srun.
+srun --kill-on-bad-exit=0 --wait=600 --label ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    bash -c "$(declare -f task); task \"\$@\"" task "$@"
+status=$?
+
+case $status in
+0) finish 0 "the run has finished." ;;
+202) finish 2 "the trainer refused its settings or data. A restart would not help." ;;
+203) finish 3 "the run diverged. A restart would not help." ;;
+esac
+
+# After scancel, the tasks may end before this shell gets its signal.
+job=$(scontrol show job "$SLURM_JOB_ID") || job=JobState=RUNNING
+[[ $job == *JobState=RUNNING* ]] || ended_by_slurm=1
+((!ended_by_slurm)) || finish "$status" "Slurm ended the job, so it does not requeue itself."
+
+crashes=0
+((status == 75)) || crashes=$(($(cat "$crash_file" 2>/dev/null || echo 0) + 1))
+((status == 75 || crashes < max_crashes)) || finish "$status" "giving up after $crashes crashes in a row."
+((${SLURM_RESTART_COUNT:-0} < max_restarts)) || finish "$status" "giving up after $max_restarts restarts."
+echo $crashes >"$crash_file" || finish "$status" "cannot count crashes in $PWD. Submit from a folder that you can write."
+
+say "status $status: going back into the queue."
+for delay in 1 10 60; do
+    scontrol requeue "$SLURM_JOB_ID" && exit "$status"
+    sleep $delay
+done
+finish "$status" "Slurm refused to requeue the job. Submit it again to carry on."

@@ -1,0 +1,171 @@
+# shellcheck shell=bash disable=SC2034
+# The command line of tpu_pod.sh. It sets the variables that the other parts read.
+
+usage() {
+    cat <<'END'
+Usage: tpu_pod.sh COMMAND NAME [OPTION...] [-- ARGUMENTS OF spmd-asr train]
+
+Commands:
+  run       create, install, train, and restart until the run ends; attaches to a live run
+  create    request the slices, and wait for them
+  install   install this checkout on every worker
+  status    show the resource, the supervisor and each worker
+  logs      show one worker's log
+  stop      make the run save and end; the slices stay
+  delete    stop, and give the slices back
+
+Where (remembered for NAME):
+  --zone ZONE
+  --project PROJECT        default: gcloud's
+  --internal-ip            reach the workers inside their network
+  --tunnel-through-iap     reach the workers through Identity-Aware Proxy
+
+What (run, create):
+  --tpu TYPE               such as v4-32, v5e-256, v5p-128 or v6e-64
+  --slices N               default 1
+  --spot, --reserved       default: on demand
+  --runtime-version NAME   default: by chip
+  --create-flag FLAG       one more flag for 'queued-resources create'; repeatable
+
+On the workers (run, install; each repeatable):
+  --extra NAME             an extra to install beside 'tpu'
+  --module PATH            a Python file or package that your gin files import
+  --env NAME               hand the trainer this variable, such as HF_TOKEN, without storing it
+
+Supervision (run):
+  --detach                 supervise in the background
+  --delete-when-done       delete the slices when the run finishes or fails for good
+  --max-restarts N         in all; default 100
+  --max-crashes N          give up at this many in a row; default 3
+  --backoff-seconds N      before a restart, doubling up to 600; default 15
+  --poll-seconds N         between looks at the workers; default 30
+  --grace-seconds N        for a worker to end before it is killed; default 300
+  --patience-seconds N     for a silent worker or a refused request; default 1800
+
+Logs:
+  --slice N, --worker N    default 0
+  --lines N                default 100
+  --follow
+
+  --dry-run                print the gcloud commands, and call none
+END
+}
+
+parse_options() {
+    ZONE='' PROJECT='' ROUTE='' TPU='' SLICES=1 CAPACITY='' RUNTIME='' EXTRAS=tpu
+    CREATE_FLAGS=() MODULES=() VARIABLES=() TRAIN_ARGUMENTS=()
+    DRY_RUN=0 DETACH=0 DELETE_WHEN_DONE=0 MAX_RESTARTS=100 MAX_CRASHES=3
+    BACKOFF=15 POLL=30 GRACE=300 PATIENCE=1800 LOG_SLICE=0 LOG_WORKER=0 LOG_LINES=100 FOLLOW=''
+
+    case "$1 $2" in
+    "-h "* | "--help "* | *" -h" | *" --help") usage && exit ;;
+    esac
+    COMMAND=$1 NAME=$2
+    case $COMMAND in
+    run | create | install | status | logs | stop | delete) ;;
+    *) fail 2 "'$COMMAND' is not a command. See tpu_pod.sh --help." ;;
+    esac
+    expect NAME "$NAME" '[[:lower:]]([-[:lower:][:digit:]]*[[:lower:][:digit:]])?' \
+        "lower-case letters, digits and hyphens, as in: tpu_pod.sh $COMMAND my-pod"
+    shift 2
+
+    while (($#)); do
+        case $1 in
+        --) TRAIN_ARGUMENTS=("${@:2}") && break ;;
+        -h | --help) usage && exit ;;
+        --dry-run) DRY_RUN=1 ;;
+        --detach) DETACH=1 ;;
+        --delete-when-done) DELETE_WHEN_DONE=1 ;;
+        --follow) FOLLOW=-F ;;
+        --internal-ip | --tunnel-through-iap) ROUTE=$1 ;;
+        --spot | --reserved)
+            [[ ${CAPACITY:-$1} == "$1" ]] || fail 2 "--spot and --reserved exclude each other. Give one."
+            CAPACITY=$1
+            ;;
+        --*=*) set_option "${1%%=*}" "${1#*=}" ;;
+        *) set_option "$1" "$2" && shift ;;
+        esac
+        shift
+    done
+    recall_place
+    check_options
+}
+
+expect() { # WHAT VALUE PATTERN CURE
+    local pattern="^($3)\$"
+    [[ $2 =~ $pattern ]] || fail 2 "$1 cannot be '$2'. Give $4."
+}
+
+set_option() {
+    local word='[[:alnum:]][-[:alnum:]._:]*' whole='0|[1-9][0-9]{0,8}' positive='[1-9][0-9]{0,8}'
+    case $1 in
+    --zone) expect "$1" "$2" "$word" "a zone, such as us-central2-b" && ZONE=$2 ;;
+    --project) expect "$1" "$2" "$word" "a project's id" && PROJECT=$2 ;;
+    --tpu) expect "$1" "$2" 'v[[:alnum:]]+-[0-9]+' "a type, such as v4-32 or v5e-256" && TPU=${2/v5e-/v5litepod-} ;;
+    --slices) expect "$1" "$2" "$positive" "a whole number above 0" && SLICES=$2 ;;
+    --runtime-version) expect "$1" "$2" "$word" "a name, such as v2-alpha-tpuv6e" && RUNTIME=$2 ;;
+    --create-flag) expect "$1" "$2" '--.+' "a flag, such as --network=training" && CREATE_FLAGS+=("$2") ;;
+    --extra) expect "$1" "$2" '[[:alnum:]_-]+' "the name of one extra" && EXTRAS+=",$2" ;;
+    --module) [[ -e $2 ]] || fail 2 "there is no module '$2'. Give a Python file or folder." && MODULES+=("$2") ;;
+    --env) add_variable "$2" ;;
+    --max-restarts) expect "$1" "$2" "$whole" "a whole number" && MAX_RESTARTS=$2 ;;
+    --max-crashes) expect "$1" "$2" "$positive" "a whole number above 0" && MAX_CRASHES=$2 ;;
+    --backoff-seconds) expect "$1" "$2" "$whole" "a whole number" && BACKOFF=$2 ;;
+    --poll-seconds) expect "$1" "$2" "$positive|0\.[0-9]*[1-9]" "a whole number, or a fraction below 1" && POLL=$2 ;;
+    --grace-seconds) expect "$1" "$2" "$whole" "a whole number" && GRACE=$2 ;;
+    --patience-seconds) expect "$1" "$2" "$whole" "a whole number" && PATIENCE=$2 ;;
+    --slice) expect "$1" "$2" "$whole" "a whole number" && LOG_SLICE=$2 ;;
+    --worker) expect "$1" "$2" "$whole" "a whole number" && LOG_WORKER=$2 ;;
+    --lines) expect "$1" "$2" "$whole" "a whole number" && LOG_LINES=$2 ;;
+    *) fail 2 "'$1' is not an option of the launcher. The trainer's arguments go after '--'. See tpu_pod.sh --help." ;;
+    esac
+}
+
+# The messages leave the argument out, in case it is the secret itself.
+add_variable() {
+    local pattern='^[[:alpha:]_][[:alnum:]_]*$'
+    if ! [[ $1 =~ $pattern ]] || ! printenv "$1" >/dev/null; then
+        fail 2 "--env takes the name of an exported variable, not a value: export HF_TOKEN, then give --env HF_TOKEN."
+    fi
+    VARIABLES+=("$1")
+}
+
+check_options() {
+    [[ $ZONE ]] || fail 2 "the zone of $NAME is not known. Give --zone."
+    if [[ $COMMAND == run ]]; then
+        ((${#TRAIN_ARGUMENTS[@]})) || fail 2 "there is nothing to run. Give the trainer's arguments after '--'."
+    elif ((${#TRAIN_ARGUMENTS[@]})); then
+        fail 2 "$COMMAND takes no arguments for the trainer. Give them to run."
+    fi
+    [[ $COMMAND == run || $COMMAND == create ]] || return 0
+    [[ $TPU ]] || fail 2 "$COMMAND needs to know what to request. Give --tpu, such as --tpu v5e-16."
+    [[ $RUNTIME ]] || case $TPU in
+    v4-*) RUNTIME=tpu-ubuntu2204-base ;;
+    v5litepod-*) RUNTIME=v2-alpha-tpuv5-lite ;;
+    v5p-*) RUNTIME=v2-alpha-tpuv5 ;;
+    v6e-*) RUNTIME=v2-alpha-tpuv6e ;;
+    *) fail 2 "no runtime is known for $TPU. Choose v4, v5e, v5p or v6e, or give --runtime-version." ;;
+    esac
+}
+
+# RECORD is this machine's folder for NAME: its place, its bundles, the supervisor's id and log, and a wish to stop.
+recall_place() {
+    local zone='' project='' route=''
+    RECORD=${XDG_STATE_HOME:-$HOME/.local/state}/spmd-asr/pods/$NAME
+    [[ ! -f $RECORD/place ]] || IFS=, read -r zone project route <"$RECORD/place"
+    ZONE=${ZONE:-$zone} PROJECT=${PROJECT:-$project} ROUTE=${ROUTE:-$route}
+    if supervisor_is_alive && [[ "$ZONE $PROJECT" != "$zone $project" ]]; then
+        fail 2 "this machine supervises a $NAME in $zone of $project. Stop that one, or choose another name."
+    fi
+}
+
+# The project is fixed now, because gcloud's default may change during a run of days.
+remember_place() {
+    command -v gcloud >/dev/null || fail 2 "gcloud is not on the PATH. Install the Google Cloud CLI, and log in."
+    [[ $PROJECT ]] || PROJECT=$(gcloud config get project 2>/dev/null) || true
+    [[ $PROJECT ]] || fail 2 "gcloud has no default project. Give --project."
+    mkdir -p "$RECORD"
+    [[ ! -f $RECORD/place || $COMMAND == run || $COMMAND == create ]] || return 0
+    echo "$ZONE,$PROJECT,$ROUTE" >"$RECORD/place.$$"
+    mv "$RECORD/place.$$" "$RECORD/place"
+}

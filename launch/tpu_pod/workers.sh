@@ -1,0 +1,125 @@
+# shellcheck shell=bash disable=SC2034,SC2153
+# Talking to on_worker.sh on every worker.
+#
+# gcloud's exit status is no guide here: it skips a slice that it cannot reach, with only a warning, and repeats a
+# command when the connection drops. So every action is safe to repeat and ends with a report, and reports are counted.
+
+REPORTS=() # one for each worker that answered: HOST BUNDLE ATTEMPT STATE WISH
+WORKERS=0
+CONNECTIONS=32 # gcloud processes at once, when each worker needs its own
+
+on_workers() { # SLICE WORKER COMMAND
+    tpus queued-resources ssh "$NAME" "--node=$1" "--worker=$2" ${ROUTE:+"$ROUTE"} \
+        --ssh-flag=-oConnectTimeout=10 --ssh-flag=-oServerAliveInterval=15 "--command=$3"
+}
+
+upload_bundle() {
+    tpus queued-resources scp "$ARCHIVE" "$NAME:" --node=all --worker=all ${ROUTE:+"$ROUTE"} \
+        --scp-flag=-oConnectTimeout=10 --scp-flag=-oServerAliveInterval=15
+}
+
+worker_command() {
+    local script=spmd-asr/current/on_worker.sh
+    echo "if [ -f $script ]; then bash $script $*; else echo spmd-asr-report \$HOSTNAME - - idle go; fi"
+}
+
+install_command() {
+    local script="tar -xzOf spmd-asr-bundle.tar.gz ./on_worker.sh"
+    echo "bash -c \"\$($script)\" on_worker.sh install $BUNDLE"
+}
+
+# A repeated command answers twice, and the last answer is the one to keep.
+read_reports() {
+    local report
+    REPORTS=()
+    while IFS= read -r report; do REPORTS+=("$report"); done < <(awk '
+        $1 == "spmd-asr-report" && NF == 6 && $2 ~ /^[-A-Za-z0-9._]+$/ { last[$2] = $3 " " $4 " " $5 " " $6 }
+        END { for (host in last) print host, last[host] }' "$SCRATCH/answers")
+}
+
+ask() { # COMMAND
+    on_workers all all "$1" >"$SCRATCH/answers" || true
+    read_reports
+}
+
+ask_workers() { ask "$(worker_command "$@")"; }
+
+# Succeeds if a report matches, as in: any attempt 12 state '2|3'
+# Sets MATCHES to their number, and the ITS_ variables to the fields of one.
+any() { # [FIELD PATTERN]...
+    local word='[^ ]+' report pattern
+    local bundle=$word attempt=$word state=$word wish=$word
+    while (($#)); do printf -v "$1" %s "$2" && shift 2; done
+    pattern="^($word) ($bundle) ($attempt) ($state) ($wish)\$"
+    MATCHES=0
+    for report in "${REPORTS[@]}"; do
+        [[ $report =~ $pattern ]] || continue
+        MATCHES=$((MATCHES + 1)) ITS_HOST=${BASH_REMATCH[1]} ITS_BUNDLE=${BASH_REMATCH[2]}
+        ITS_ATTEMPT=${BASH_REMATCH[3]} ITS_STATE=${BASH_REMATCH[4]}
+    done
+    ((MATCHES > 0))
+}
+
+all() { any "$@" && ((WORKERS > 0 && MATCHES >= WORKERS)); }
+
+all_answered() { ((WORKERS > 0 && ${#REPORTS[@]} >= WORKERS)); }
+
+attendance() { echo "${#REPORTS[@]} of $WORKERS workers answered. $(last_error)"; }
+
+describe_workers() {
+    printf '%s\n' "${REPORTS[@]}" | sort |
+        awk 'NF { print $1 ": " ($4 ~ /^[0-9]/ ? "ended with status " : "") $4 ($5 == "stop" ? ", told to stop" : "") }'
+}
+
+# Variables travel on ssh's standard input: never in a command line or a file. One gcloud call shares its input
+# among all its connections, so each worker gets a call of its own.
+start_workers() { # ATTEMPT
+    local index per_slice=$((WORKERS / ${#NODES[@]})) calls=()
+    if ((${#VARIABLES[@]} == 0)); then
+        ask_workers start "$1"
+        return
+    fi
+    : >"$SCRATCH/answers"
+    for ((index = 0; index < WORKERS; index++)); do
+        ((index < CONNECTIONS)) || wait "${calls[index - CONNECTIONS]}" || true
+        print_variables | on_workers $((index / per_slice)) $((index % per_slice)) \
+            "$(worker_command start "$1" environment)" >>"$SCRATCH/answers" &
+        calls+=($!)
+    done
+    wait "${calls[@]}" 2>/dev/null || true
+    read_reports
+}
+
+print_variables() (
+    set +x
+    for variable in "${VARIABLES[@]}"; do printf '%s=%s\0' "$variable" "${!variable}"; done
+    printf 'end\0'
+)
+
+# Asks the trainers to save and end, and kills those that outlast the grace. Returns 1 if some stay silent.
+halt_workers() {
+    local deadline=$((SECONDS + GRACE)) action=stop silences=0
+    say "Asking the workers to save and end."
+    while :; do
+        ask_workers "$action"
+        if ! all_answered; then
+            read_pod && [[ $STATE != ACTIVE || $POD == lost ]] && return 0
+            silences=$((silences + 1))
+        fi
+        if ! any state running; then
+            all_answered && describe_workers >&2 && return 0
+            ((silences < TRIES)) || return 1
+        elif ((SECONDS >= deadline)); then
+            say "Killing the workers that did not end within $GRACE s."
+            action='kill'
+        fi
+        sleep "$POLL"
+    done
+}
+
+show_log() { on_workers "$LOG_SLICE" "$LOG_WORKER" "tail -n $LOG_LINES ${FOLLOW:+$FOLLOW }spmd-asr/train.log"; }
+
+show_end_of() { # LOG HOST
+    say "The end of $1 on $2:"
+    on_workers all all "[ \$HOSTNAME != $2 ] || tail -n 20 spmd-asr/$1" >&2 || true
+}
