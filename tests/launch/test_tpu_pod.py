@@ -227,12 +227,17 @@ def test_status_logs_stop_carry_on_and_delete(pod, machine, cloud):
     assert (machine.saves, cloud.request, len(cloud.calls("create"))) == (4, None, 1)
 
 
-def test_a_stop_from_another_machine_is_not_undone(pod, machine):
+def test_a_stop_from_another_machine_is_not_undone(pod, machine, cloud):
     machine.plan("train")
     supervisor = pod.training()
     pod.from_elsewhere("stop").ends(0)
     supervisor.ends(75)
     assert (machine.saves, len(machine.starts())) == (2, 2)
+
+    # A start that was already on its way when the stop arrived.
+    home = cloud.homes[0]
+    late = machine.launch("bash", home / "spmd-asr/current/on_worker.sh", "start", "late", HOME=str(home))
+    assert late.ends(0).split()[-2:] == ["75", "stop"]
 
 
 @pytest.mark.parametrize("here", [True, False])
