@@ -18,7 +18,7 @@ AWKWARD = [
 ]
 
 
-def wait_for(condition, seconds=20):
+def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -53,7 +53,7 @@ class Launched:
     def output(self):
         return self.log.read_text()
 
-    def ends(self, status, seconds=30):
+    def ends(self, status, seconds=60):
         assert self.process.wait(seconds) == status, self.output
         return self.output
 

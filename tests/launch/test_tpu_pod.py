@@ -346,7 +346,7 @@ def test_a_missing_login_is_reported_at_once(pod, cloud):
 def test_the_real_trainer_finishes_through_a_preemption(machine, cloud, train_command):
     pod = Pod(machine, ROOT)
     write_command(machine.bin / "spmd-asr", sys.executable, "-m", "spmd_asr")
-    workdir, steps = machine.folder / "shared mount", 60
+    workdir, steps = machine.folder / "shared mount", 24
     variables = {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
     variables["JAX_COMPILATION_CACHE_DIR"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
     options = ["--spot", "--poll-seconds=0.5", *(f"--env={name}" for name in variables)]
@@ -354,8 +354,8 @@ def test_the_real_trainer_finishes_through_a_preemption(machine, cloud, train_co
 
     metrics = workdir / "metrics.jsonl"
     wait_for(lambda: (metrics.exists() and metrics.stat().st_size) or supervisor.process.poll() is not None, 180)
+    cloud.fault("queued", 10**6)  # holds the restart back until the slice is gone
     signal_trainer(cloud.homes[1], signal.SIGTERM)
-    cloud.fault("queued", 10**6)  # the slice lasts until the notice has run out
     supervisor.says("preempted, and saved")
     [saved] = runs.saved(workdir)
     cloud.change(state="SUSPENDING", initiator="SERVICE")

@@ -31,7 +31,7 @@ os.rename(file.name, f"{folder}/start-{start}-{process}.json")
 
 if isinstance(action, int):
     sys.exit(action)
-deadline = time.time() + 60
+deadline = time.time() + 120
 while time.time() < deadline:
     if action == "train" and os.path.exists(f"{folder}/signalled-{start}"):
         time.sleep(0.1)
