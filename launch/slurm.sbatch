@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains under Slurm, and goes back into the queue until the run ends. Give one task for each GPU:
-#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/slurm.sbatch ARGUMENTS OF spmd-asr train
+#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/slurm.sbatch TRAINER ARGUMENTS
 #
 # The signal goes straight to the tasks. Sent to this shell and passed to srun, it would make srun kill them unsaved.
 #SBATCH --job-name=spmd-asr
@@ -68,7 +68,7 @@ crashes=0
 ((status == 75)) || crashes=$(($(cat "$crash_file" 2>/dev/null || echo 0) + 1))
 ((status == 75 || crashes < max_crashes)) || finish "$status" "giving up after $crashes crashes in a row."
 ((${SLURM_RESTART_COUNT:-0} < max_restarts)) || finish "$status" "giving up after $max_restarts restarts."
-echo $crashes >"$crash_file" || finish "$status" "cannot count crashes in $PWD. Submit from a folder that you can write."
+echo $crashes >"$crash_file" || finish "$status" "cannot count crashes in $PWD. Submit from a writable folder."
 
 say "status $status: going back into the queue."
 for delay in 1 10 60; do
