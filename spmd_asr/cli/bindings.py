@@ -81,8 +81,7 @@ def _register() -> None:
         if inspect.isfunction(function) and function.__module__.startswith(("optax._src.alias", "optax.schedules")):
             gin.external_configurable(function, name, module="optax")
     # gin's own readers know neither byte-order marks nor format versions.
-    gin.config._FILE_READERS.clear()
-    gin.config.register_file_reader(_open_gin_file, lambda name: _find(name) is not None)
+    gin.config._FILE_READERS[:] = [(_open_gin_file, lambda name: _find(name) is not None)]
 
 
 def _referenced() -> set[tuple[str, str]]:

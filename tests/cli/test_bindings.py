@@ -58,7 +58,9 @@ def test_a_config_from_a_later_release_is_refused(tmp_path):
 
 
 def test_the_settings_reference_is_current():
-    made = subprocess.run([sys.executable, ROOT / "scripts/settings_reference.py"], capture_output=True, text=True)
+    made = subprocess.run(
+        [sys.executable, "-m", "scripts.settings_reference"], cwd=ROOT, capture_output=True, text=True
+    )
     assert made.stdout == (ROOT / "docs/settings.md").read_text(), "run `make docs`"
 
 

@@ -31,7 +31,7 @@ def assert_same_logits_and_gradients(model, rows, folder):
     family = family_of(model)
     params = params_of(family)
 
-    def logits(params):
+    def logits(params, rows):
         network = family.blueprint.bind(params)
         return network.decode(rows["tokens"], network.encode(log_mel(rows["audio"], family.arch.num_mel_bins)))
 
@@ -42,12 +42,14 @@ def assert_same_logits_and_gradients(model, rows, folder):
     tokens = torch.from_numpy(rows["tokens"]).long()
     their_logits = theirs(their_features(model, rows["audio"]), decoder_input_ids=tokens).logits
     their_loss = sum(
-        torch.nn.functional.cross_entropy(their_logits[row, :count], tokens[row, 1 : count + 1], reduction="sum")
+        torch.nn.functional.cross_entropy(
+            their_logits[row, :count].double(), tokens[row, 1 : count + 1], reduction="sum"
+        )
         for row, count in enumerate(rows["loss_count"])
     )
     their_loss.backward()
 
-    ours = jax.jit(logits)(params)[..., : theirs.config.vocab_size]
+    ours = jax.jit(logits)(params, rows)[..., : theirs.config.vocab_size]
     assert_close({"logits": ours}, {"logits": their_logits.detach().numpy()}, 1e-4)
     assert float(loss) == pytest.approx(their_loss.item(), rel=1e-5)
     expected = {name: parameter.grad.numpy() for name, parameter in theirs.named_parameters()}
