@@ -7,6 +7,7 @@ from spmd_asr.errors import InputError
 from spmd_asr.settings.data import Data, Packing, Targets
 from spmd_asr.settings.hardware import Cluster, Hardware, Mesh
 from spmd_asr.settings.model import Model
+from spmd_asr.settings.source import Source
 from spmd_asr.settings.training import Checkpoints, Evaluation, Optimizer, Profile, Run
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Profile",
     "Run",
     "Settings",
+    "Source",
     "Targets",
     "required",
 ]
@@ -38,6 +40,7 @@ class Settings:
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
     data: Data = dataclasses.field(default_factory=Data)
+    source: Source = dataclasses.field(default_factory=Source)
     targets: Targets = dataclasses.field(default_factory=Targets)
     packing: Packing = dataclasses.field(default_factory=Packing)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)

@@ -1,0 +1,57 @@
+"""How one corpus is read."""
+
+import dataclasses
+from typing import Literal
+
+from spmd_asr.settings.validation import Count, Group, Hook, Positive, Text
+
+Format = Literal[
+    "auto",
+    "jsonl",
+    "csv",
+    "librispeech",
+    "folder",
+    "kaldi",
+    "lhotse",
+    "parquet",
+    "webdataset",
+    "arrayrecord",
+    "datasets",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source(Group):
+    """How a corpus is read. Bindings here hold for every corpus; a dict in `Data.train` or `Data.eval` overrides them
+    for one, as in `{'path': 'sv.tsv', 'language': 'sv', 'weight': 2}`."""
+
+    path: Text | None = None
+    """A file, a folder, a pattern with `*`, a `gs://` or `https://` URL, or the name of a data set on the Hub."""
+    format: Format = "auto"
+    """`auto` tells from the names and content of the files."""
+    config: Text | None = None
+    """The configuration of a Hub data set, which is often its language."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub data set."""
+    split: Text | None = None
+    """Wins over `Data.train_split` and `Data.eval_split`."""
+    cache_dir: Text | None = None
+    """Where Hub downloads are kept. None means the Hugging Face default."""
+    audio_root: Text | None = None
+    """The folder that relative audio paths start from. None means the format's usual one."""
+    columns: dict[Text, Text] = dataclasses.field(default_factory=dict)
+    """The corpus's own names for our columns, where they are not the usual ones: `{'text': 'raw_transcription'}`."""
+    language: Text | None = None
+    """The language of this corpus's rows that name none. Wins over `Targets.language`."""
+    task: Literal["transcribe", "translate"] | None = None
+    """The same, for the task."""
+    limit: Count | None = None
+    """Take only the first so many rows."""
+    weight: Positive | None = None
+    """This corpus's share of the training clips, relative to the others' weights. None goes by its size."""
+    run_commands: bool = False
+    """Run the shell commands (`cmd |`) in a Kaldi `wav.scp` or a Lhotse manifest. Only for data that you trust."""
+    loader: Hook | None = None
+    """Your own reader: a function from this `Source` to an iterable of dicts, one for each row."""
+    mapper: Hook | None = None
+    """A function from a row, as a dict with the corpus's own columns, to a new one, or to None to drop it."""
