@@ -14,9 +14,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from spmd_asr import partitioning, settings
-from spmd_asr.input_pipeline import audio, manifest
+from spmd_asr.input_pipeline import audio
+from spmd_asr.input_pipeline.augmenter import Augmenter
+from spmd_asr.input_pipeline.feed import Order, Place, RowOrder, Wanted, wanted_from
 from spmd_asr.input_pipeline.index import Index
-from spmd_asr.input_pipeline.plan import Cursor, Plan, PlannedBatch
 from spmd_asr.input_pipeline.rows import Clip, Row, RowFormat, RowLimits
 
 log = logging.getLogger(__name__)
@@ -35,19 +36,36 @@ class Piece(NamedTuple):
 
 @contextlib.contextmanager
 def training_batches(
-    index: Index, rows: RowFormat, plan: Plan, cursor: Cursor, steps: int, mesh: Mesh, data: settings.Data
-) -> Iterator[Iterator[tuple[Batch, PlannedBatch]]]:
-    """The next `steps` batches, each with its place in the plan."""
-    planned = _LookAhead(plan.batches(cursor))
+    orders: Iterator[Order],
+    rows: RowFormat,
+    augmenter: Augmenter,
+    *,
+    steps: int,
+    batch_size: int,
+    mesh: Mesh,
+    data: settings.Data,
+) -> Iterator[Iterator[tuple[Batch, Place]]]:
+    """The next `steps` batches, each with its place in the data order."""
+    ahead, local = _LookAhead(orders), len(partitioning.local_rows(mesh, batch_size))
 
-    def load(step: int, row: int) -> Row:
-        batch = planned[step]
-        wanted = [_read(index, example, rows.limits) for example in batch.rows[row]]
-        clips = [clip for clip in wanted if clip is not None]
-        return rows.training_row(clips, batch.bucket) | _tallies(clips, len(wanted), rows.limits)
+    def load(step: int, number: int) -> Row:
+        order = ahead[step]
+        row = training_row(order.rows[number], order.place.bucket, rows, augmenter)
+        if step * local + number < data.log_examples:
+            log.info("Row %d: %s", step * local + number, rows.show(row))
+        return row
 
-    with _prefetched(load, steps, plan.batch_size, mesh, data) as batches:
-        yield ((batch, planned.release(step)) for step, batch in enumerate(batches))
+    with _prefetched(load, steps, batch_size, mesh, data) as batches:
+        yield ((batch, ahead.release(step).place) for step, batch in enumerate(batches))
+
+
+def training_row(order: RowOrder, bucket: int, rows: RowFormat, augmenter: Augmenter) -> Row:
+    plan, clips = order.plan, []
+    for number, (example, speed) in enumerate(zip(plan.examples, plan.speeds, strict=True)):
+        if clip := _read(order.find(example), rows.limits):
+            clips.append(Clip(clip.utterance, augmenter(clip.samples, speed, plan.style.seed, number), speed))
+    tallies = _tallies(clips, len(plan.examples) + order.unreadable, rows.limits)
+    return rows.training_row(clips, bucket, plan.style) | tallies
 
 
 def evaluation_pieces(index: Index, limits: RowLimits) -> list[Piece]:
@@ -61,16 +79,19 @@ def evaluation_batches(
     index: Index, rows: RowFormat, pieces: Sequence[Piece], batch_size: int, mesh: Mesh, data: settings.Data
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
     """The pieces in order, then padding. All batches share one bucket, and so one compile."""
-    tokens, limits = index.column("tokens"), rows.limits
+    tokens, limits, local = index.column("tokens"), rows.limits, partitioning.local_rows(mesh, batch_size)
     with_loss = (tokens <= limits.buckets[-1]) & (index.column("samples") <= limits.max_samples)
     bucket = limits.bucket_for(tokens[with_loss].max(initial=1))
 
-    def load(batch: int, row: int) -> Row:
-        place = batch * batch_size + row
+    def load(batch: int, number: int) -> Row:
+        place = batch * batch_size + local[number]
         if place >= len(pieces):
             return rows.evaluation_row(None, bucket, with_loss=False) | _tallies([], 0, limits)
         example, part, parts = pieces[place]
-        clip = _read(index, example, limits, part, parts)
+        corpus, whole, to_end = wanted_from(index, example)
+        duration = (whole.duration or 0) / parts
+        window = dataclasses.replace(whole, offset=whole.offset + part * duration, duration=duration)
+        clip = _read(Wanted(corpus, window, to_end and part == parts - 1), limits)
         encoded = rows.evaluation_row(clip, bucket, with_loss=with_loss[example])
         return encoded | _tallies([clip] if clip else [], 1, limits)
 
@@ -81,33 +102,30 @@ def evaluation_batches(
 def _prefetched(
     load: Callable[[int, int], Row], count: int, batch_size: int, mesh: Mesh, data: settings.Data
 ) -> Iterator[Iterator[Batch]]:
-    """Calls `load(batch, row)` for the rows that this host's devices hold."""
-    local = partitioning.local_rows(mesh, batch_size)
+    """Calls `load(batch, number)` for the rows that this host's devices hold, numbered from 0."""
+    local = len(partitioning.local_rows(mesh, batch_size))
 
     def to_devices(rows: Sequence[Row]) -> Batch:
         stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
         return partitioning.global_batch(mesh, batch_size, stacked)
 
     dataset = (
-        grain.MapDataset.range(count * len(local))
-        .map(lambda place: load(place // len(local), local[place % len(local)]))
-        .to_iter_dataset(grain.ReadOptions(data.read_threads, max(len(local), data.read_threads)))
-        .batch(len(local), batch_fn=to_devices)
+        grain.MapDataset.range(count * local)
+        .map(lambda place: load(*divmod(place, local)))
+        .to_iter_dataset(grain.ReadOptions(data.read_threads, max(local, data.read_threads)))
+        .batch(local, batch_fn=to_devices)
     )
     iterator = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=data.prefetch_batches))
     with contextlib.closing(iterator):
         yield iterator
 
 
-def _read(index: Index, example: int, limits: RowLimits, part: int = 0, parts: int = 1) -> Clip | None:
-    whole = index.utterance(example)
-    duration, to_end = (whole.duration or 0) / parts, part == parts - 1 and index.table["to_end"][example].as_py()
-    utterance = dataclasses.replace(whole, offset=whole.offset + part * duration, duration=duration)
-    path = manifest.audio_path(index.manifest, utterance.audio)
+def _read(wanted: Wanted, limits: RowLimits) -> Clip | None:
+    corpus, utterance, to_end = wanted
     try:
-        return Clip(utterance, audio.read_audio(path, utterance.offset, duration, limits.sample_rate, to_end=to_end))
+        return Clip(utterance, audio.read_audio(corpus.root, utterance, limits.sample_rate, to_end=to_end))
     except audio.UnreadableAudioError as error:
-        log.warning("Skipping line %d of %s: %s", utterance.line, index.manifest, error)
+        log.warning("Skipping %s: %s", corpus.where(utterance), error)
         return None
 
 
@@ -121,20 +139,30 @@ def _tallies(clips: Sequence[Clip], wanted: int, limits: RowLimits) -> Row:
 
 
 class _LookAhead:
-    """Gives reading threads random access to the plan's next batches, and forgets each once it is trained on."""
+    """Gives reading threads random access to the next orders, and forgets each once it is trained on."""
 
-    def __init__(self, batches: Iterator[PlannedBatch]) -> None:
-        self._batches = batches
-        self._held: dict[int, PlannedBatch] = {}
+    def __init__(self, orders: Iterator[Order]) -> None:
+        self._orders = orders
+        self._held: dict[int, Order] = {}
         self._last, self._lock = -1, threading.Lock()
+        self._failure: Exception | None = None
 
-    def __getitem__(self, step: int) -> PlannedBatch:
-        with self._lock:
-            while self._last < step:
+    def __getitem__(self, step: int) -> Order:
+        if step not in self._held:
+            with self._lock:
+                self._advance_to(step)
+        return self._held[step]
+
+    def release(self, step: int) -> Order:
+        """Takes no lock, which a thread may hold while it waits for a stream."""
+        return self._held.pop(step)
+
+    def _advance_to(self, step: int) -> None:
+        while self._last < step:
+            if self._failure:  # every thread must meet the cause, and not the end of a broken iterator
+                raise self._failure
+            try:
+                self._held[self._last + 1] = next(self._orders)
                 self._last += 1
-                self._held[self._last] = next(self._batches)
-            return self._held[step]
-
-    def release(self, step: int) -> PlannedBatch:
-        with self._lock:
-            return self._held.pop(step)
+            except Exception as error:
+                self._failure = error

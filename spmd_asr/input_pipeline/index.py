@@ -1,209 +1,207 @@
-"""The index: all that planning needs to know about a data set, as one Arrow table, with no audio decoded."""
+"""The index: all that planning needs to know about a corpus, as one Arrow table, with no audio decoded.
+
+It is written a chunk at a time and then mapped, so its size does not count against memory.
+"""
 
 import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import logging
+import operator
+import shutil
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from typing import cast
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from spmd_asr import settings, storage
 from spmd_asr.errors import InputError
-from spmd_asr.input_pipeline import audio, manifest
-from spmd_asr.input_pipeline.manifest import Utterance
-from spmd_asr.input_pipeline.rows import RowFormat
+from spmd_asr.input_pipeline.examples import PLANNING_COLUMNS, UNREADABLE, Examiner, Example, planning_columns
+from spmd_asr.input_pipeline.sources.corpus import Corpus
+from spmd_asr.input_pipeline.utterance import Segment, Utterance
 from spmd_asr.storage import Location
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-UNREADABLE = "unreadable audio"
-TOO_LONG = "audio longer than the model's window"
-_CHUNK_ROWS = 8192
+MAPPER = "the mapper's choice"
+_CHUNK_ROWS = 16384
 _NAMED_PER_REASON = 5
-_SCHEMA = pa.schema(
+_ROWS_BETWEEN_REPORTS = 64 * _CHUNK_ROWS
+_TEXTS = ("id", "audio", "text", "file", "part", "speaker", "language", "task", "previous_text")
+_OF_THE_UTTERANCE = pa.schema(
     {
-        "id": pa.string(),
-        "audio": pa.string(),
-        "text": pa.string(),
+        **dict.fromkeys(_TEXTS, pa.string()),
         "line": pa.int64(),
+        "channel": pa.int16(),
         "offset": pa.float64(),
         "duration": pa.float64(),
-        "speaker": pa.string(),
-        "language": pa.string(),
-        "task": pa.string(),
-        "samples": pa.int64(),
-        "to_end": pa.bool_(),  # the duration is the file's own, not the manifest's
-        "tokens": pa.int32(),
-        "packable": pa.bool_(),
-        "dropped": pa.string(),  # why training leaves the row out
-        "fault": pa.string(),  # what is wrong with an unreadable file
+        "segments": pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()})),
     }
 )
-_UTTERANCE_COLUMNS = [field.name for field in dataclasses.fields(Utterance)]
+_OF_THE_EXAMPLE = pa.schema({"to_end": pa.bool_(), "dropped": pa.string(), "fault": pa.string()})
+_SCHEMA = pa.schema(
+    [*_OF_THE_UTTERANCE, *_OF_THE_EXAMPLE, *((name, pa.from_numpy_dtype(t)) for name, t in PLANNING_COLUMNS.items())]
+)
+
+
+@dataclasses.dataclass
+class Summary:
+    """What would take a pass over the whole table to find out."""
+
+    fingerprint: str = ""  # of the content alone: the data may move to another folder or machine
+    kept_seconds: float = 0.0
+    languages: Counter[str] = dataclasses.field(default_factory=Counter)
+    tasks: Counter[str] = dataclasses.field(default_factory=Counter)
+    dropped: Counter[str] = dataclasses.field(default_factory=Counter)
+    first_dropped: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+
+    def add(self, examples: Sequence[Example], first: int) -> None:
+        self.languages.update(example.measure.language for example in examples)
+        self.tasks.update(example.measure.task for example in examples)
+        for number, example in enumerate(examples, start=first):
+            if example.dropped is None:
+                self.kept_seconds += example.utterance.duration or 0
+                continue
+            self.dropped[example.dropped] += 1
+            if self.dropped[example.dropped] <= _NAMED_PER_REASON:
+                self.first_dropped.setdefault(example.dropped, []).append(number)
 
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """Every row of a manifest, in its order. Rows that training drops stay in, with the reason."""
+    """Every example of a corpus, in its order. Those that training drops stay in, with the reason."""
 
-    manifest: Location
+    corpus: Corpus
     table: pa.Table
-    cached: bool = False
+    summary: Summary
+    key: str  # names it in a cache
+    unsaved: Path | None = None  # the file that it was built in
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
     def utterance(self, example: int) -> Utterance:
-        return Utterance(**self.table.slice(example, 1).select(_UTTERANCE_COLUMNS).to_pylist()[0])
+        fields = self.table.select(_OF_THE_UTTERANCE.names).slice(example, 1).to_pylist()[0]
+        segments = tuple(Segment(**segment) for segment in fields.pop("segments"))
+        return Utterance(**fields, segments=segments)
+
+    def value(self, name: str, example: int) -> Any:
+        return self.table[name][example].as_py()
 
     def column(self, name: str) -> np.ndarray:
         return np.asarray(self.table[name].to_numpy())
-
-    def codes(self, name: str) -> np.ndarray:
-        """A number for each distinct value of a column."""
-        column = self.table[name]
-        return np.asarray(pc.index_in(column, pc.unique(column)).to_numpy())
 
     @functools.cached_property
     def kept(self) -> np.ndarray:
         """The examples that training uses."""
         return np.flatnonzero(self.table["dropped"].is_null().to_numpy())
 
-    @property
-    def dropped(self) -> Counter[str]:
-        return Counter(self.table["dropped"].drop_null().to_pylist())
-
-    @property
-    def kept_seconds(self) -> float:
-        return float(self.column("duration")[self.kept].sum())
-
-    def languages(self) -> Counter[str]:
-        return Counter({row["values"]: row["counts"] for row in pc.value_counts(self.table["language"]).to_pylist()})
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """Of the content alone: the data may move to another folder or machine."""
-        digest = hashlib.sha256()
-        for name in ("samples", "tokens", "packable", "offset"):
-            digest.update(self.column(name)[self.kept].tobytes())
-        for name in ("speaker", "language", "task", "text", "id"):
-            for chunk in self.table[name].chunks:
-                digest.update("".join(f"{value or ''}\0" for value in chunk.to_pylist()).encode())
-        return digest.hexdigest()[:16]
+    def named_drops(self, reason: str) -> list[str]:
+        """Where the first few are that were dropped for `reason`."""
+        first = self.summary.first_dropped.get(reason, [])
+        return [": ".join(filter(None, (self.corpus.where(self.utterance(n)), self.value("fault", n)))) for n in first]
 
 
-def load_index(
-    path: Location, rows: RowFormat, data: settings.Data, cache: Location | None = None, *, recheck: bool = False
-) -> Index:
+def index_key(corpus: Corpus, examiner: Examiner) -> str:
+    return f"v{FORMAT_VERSION}-" + hashlib.sha256((corpus.fingerprint() + examiner.fingerprint).encode()).hexdigest()[:16]
+
+
+def load_index(corpus: Corpus, examiner: Examiner, cache: Location | None = None, *, recheck: bool = False) -> Index:
     """Builds the index, or takes it from `cache`, so that a restart does not visit every audio file again.
 
     With `recheck`, a cached index that found unreadable files is built again, as they may have been mended.
     """
-    cached = cache_file(cache, path, rows) if cache else None
-    table = _read_cache(cached)
-    if table is not None and recheck and len(table["fault"].drop_null()):
-        table = None
-    index = Index(path, table or _build(path, rows, data.read_threads), cached=table is not None)
+    key = index_key(corpus, examiner)
+    index = _read_cache(corpus, cache, key) if cache else None
+    if index is None or (recheck and index.summary.dropped[UNREADABLE]):
+        index = _build(corpus, examiner, key)
     if not len(index):
-        raise InputError(f"The manifest {path} has no rows. Give it a line for each clip.")
-    faults = index.table["fault"].drop_null()
-    if len(faults):
-        check_unreadable(len(faults), len(index), data, path, f"The first: {faults[0].as_py()}. ")
+        cause = "the mapper dropped them all" if index.summary.dropped[MAPPER] else "give it one for each clip"
+        raise InputError(f"{corpus.source.path} has no rows: {cause}.")
     return index
 
 
-def save_index(index: Index, rows: RowFormat, cache: Location) -> None:
-    if not index.cached:
-        path = cache_file(cache, index.manifest, rows)
-        with storage.staged_file(path) as staged, pa.ipc.new_file(str(staged), _SCHEMA) as writer:
-            writer.write_table(index.table)
+def save_index(index: Index, cache: Location) -> None:
+    if index.unsaved:
+        with storage.staged_file(cache / f"{index.key}.arrow") as staged:
+            shutil.copyfile(index.unsaved, staged)
+        storage.write_json(cache / f"{index.key}.json", vars(index.summary))
 
 
-def check_unreadable(unreadable: int, clips: int, data: settings.Data, path: Location, detail: str = "") -> None:
+def check_readable(index: Index, data: settings.Data) -> None:
+    if unreadable := index.summary.dropped[UNREADABLE]:
+        first = f"The first: {index.named_drops(UNREADABLE)[0]}. "
+        check_unreadable(unreadable, len(index), data, str(index.corpus.source.path), first)
+
+
+def check_unreadable(unreadable: int, clips: int, data: settings.Data, name: str, detail: str = "") -> None:
     if unreadable > data.max_unreadable_share * clips:
         raise InputError(
-            f"{unreadable} of {clips} clips in {path} cannot be read. {detail}Mend or convert the files (paths are "
-            f"relative to the manifest), or raise Data.max_unreadable_share from {data.max_unreadable_share}."
+            f"{unreadable} of {clips} clips in {name} cannot be read. {detail}Mend the files, set Source.audio_root "
+            f"if they are elsewhere, or raise Data.max_unreadable_share from {data.max_unreadable_share}."
         )
 
 
 def report_dropped(index: Index) -> None:
-    """Counts the rows that training leaves out, and refuses a set with none left."""
-    reports = []
-    for reason, count in index.dropped.items():
-        first = index.table.filter(pc.field("dropped") == reason).slice(0, _NAMED_PER_REASON).to_pylist()
-        named = [f"line {row['line']}" + (f": {row['fault']}" if row["fault"] else "") for row in first]
-        reports.append(f"{count} for {reason} ({'; '.join(named)}{'; ...' if count > len(named) else ''})")
+    """Counts the rows that training leaves out, and refuses a corpus with none left."""
+    reports, name = [], index.corpus.source.path
+    for reason, count in index.summary.dropped.items():
+        named = index.named_drops(reason)
+        places = f" ({'; '.join(named)}{'; ...' if count > len(named) else ''})" if named else ""
+        reports.append(f"{count} for {reason}{places}")
     if not len(index.kept):
-        raise InputError(f"Every row of {index.manifest} was dropped: {', '.join(reports)}. Mend those rows.")
+        raise InputError(f"Every row of {name} was dropped: {', '.join(reports)}. Mend those rows.")
     for report in reports:
-        log.warning("Dropped from %s: %s", index.manifest, report)
+        log.warning("Dropped from %s: %s", name, report)
 
 
-def _build(path: Location, rows: RowFormat, threads: int) -> pa.Table:
-    utterances, batches = manifest.read_manifest(path), []
-    with ThreadPoolExecutor(threads) as pool:
+def _build(corpus: Corpus, examiner: Examiner, key: str) -> Index:
+    utterances, summary, digest, count = corpus.utterances(), Summary(), hashlib.sha256(), 0
+    path = storage.scratch_folder() / "index.arrow"
+    with pa.ipc.new_file(str(path), _SCHEMA) as writer:
         while chunk := list(itertools.islice(utterances, _CHUNK_ROWS)):
-            probes = pool.map(functools.partial(_probe, path), chunk)
-            entries = [_entry(path, rows, utterance, *probe) for utterance, probe in zip(chunk, probes, strict=True)]
-            batches.append(pa.RecordBatch.from_pylist(entries, _SCHEMA))
-    return pa.Table.from_batches(batches, _SCHEMA)
+            examples = examiner.examine(corpus, chunk)
+            writer.write_batch(_record_batch(examples, digest))
+            summary.add(examples, first=count)
+            count += len(examples)
+            if count % _ROWS_BETWEEN_REPORTS < len(examples) <= count - _CHUNK_ROWS:
+                log.info("Indexed %s rows of %s.", f"{count:,}", corpus.name)
+    summary.dropped += Counter({MAPPER: corpus.mapper_dropped})
+    summary.fingerprint = digest.hexdigest()[:16]
+    return Index(corpus, _map(path), summary, key, unsaved=path)
 
 
-def _probe(path: Location, utterance: Utterance) -> tuple[float, str | None]:
-    """The utterance's duration, and its file's fault if it has one."""
-    try:
-        file = manifest.audio_path(path, utterance.audio)
-        if utterance.duration is None:
-            return audio.seconds_after(file, utterance.offset), None
-        audio.check_exists(file)
-    except audio.UnreadableAudioError as error:
-        return 0.0, str(error)
-    return utterance.duration, None if utterance.duration else f"{file} is given a duration of 0"
+def _record_batch(examples: Sequence[Example], digest: "hashlib._Hash") -> pa.RecordBatch:
+    utterances, numbers = [example.utterance for example in examples], planning_columns(examples)
+    columns: dict[str, Any] = {name: list(map(operator.attrgetter(name), utterances)) for name in _OF_THE_UTTERANCE.names}
+    columns |= {name: list(map(operator.attrgetter(name), examples)) for name in _OF_THE_EXAMPLE.names}
+    # Checkpoints hold this digest, so what goes into it may never change. Ids and paths stay out, to allow a move.
+    kept = np.array([reason is None for reason in columns["dropped"]])
+    for values in (kept, np.array(columns["offset"], np.float64), *numbers.values()):
+        digest.update(values.tobytes())
+    digest.update("\0".join(columns["text"]).encode())
+    return pa.RecordBatch.from_pydict(columns | numbers, _SCHEMA)
 
 
-def _entry(
-    path: Location, rows: RowFormat, utterance: Utterance, duration: float, fault: str | None
-) -> dict[str, object]:
-    try:
-        measure = rows.measure(utterance)
-    except InputError as error:
-        raise InputError(f"{path}, line {utterance.line}: {error}") from error
-    samples = audio.sample_count(duration, rows.limits.sample_rate)
-    dropped = UNREADABLE if fault else TOO_LONG if samples > rows.limits.max_samples else measure.untrainable
-    measured = {
-        "duration": duration,
-        "samples": samples,
-        "to_end": utterance.duration is None,
-        "dropped": dropped,
-        "fault": fault,
-    }
-    return vars(utterance) | measure._asdict() | measured
-
-
-def cache_file(cache: Location, path: Location, rows: RowFormat) -> Location:
-    """Named by the manifest's content and the rules that measure it."""
-    manifest.check_manifest_exists(path)
-    digest = hashlib.sha256(rows.fingerprint.encode())
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(cast(bytes, chunk))
-    return cache / f"v{FORMAT_VERSION}-{digest.hexdigest()[:16]}.arrow"
-
-
-def _read_cache(path: Location | None) -> pa.Table | None:
-    if path is None or not path.exists():
+def _read_cache(corpus: Corpus, cache: Location, key: str) -> Index | None:
+    """The summary is written last, so it shows that the table is whole."""
+    if not (cache / f"{key}.json").exists():
         return None
-    local = storage.local_folder(path.parent, [path.name]) / path.name
+    folder = storage.local_folder(cache, [f"{key}.json", f"{key}.arrow"])
     try:
-        return pa.ipc.open_file(pa.memory_map(str(local))).read_all()
-    except (OSError, pa.ArrowInvalid):
-        log.warning("The cached index %s is damaged, and will be made again.", path)
+        stored = json.loads((folder / f"{key}.json").read_bytes())
+        counts = {name: Counter(stored[name]) for name in ("languages", "tasks", "dropped")}
+        return Index(corpus, _map(folder / f"{key}.arrow"), Summary(**stored | counts), key)
+    except (OSError, ValueError, KeyError, TypeError):
+        log.warning("The cached index %s is damaged, and will be made again.", cache / key)
         return None
+
+
+def _map(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()

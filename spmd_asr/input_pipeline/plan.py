@@ -1,4 +1,4 @@
-"""The one global order of training batches. It depends on the index and the seed, never on hosts, workers or mesh.
+"""The one global order of training batches. It depends on the indexes and the seed, never on hosts, workers or mesh.
 
 An epoch is a shuffle of the examples, cut into blocks. Each block is packed, sorted into buckets and cut into
 batches by itself, so resuming plans one block and replays nothing.
@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd_asr import settings
-from spmd_asr.input_pipeline.index import Index
-from spmd_asr.input_pipeline.packing import Item, pack
-from spmd_asr.input_pipeline.rows import RowLimits
+from spmd_asr.input_pipeline import draws
+from spmd_asr.input_pipeline.composer import Composer, PlannedRow
+from spmd_asr.input_pipeline.mixture import Mixture
 
-# A stored cursor points into the order that these numbers and this file's code give: neither may change.
+# A stored cursor points into the order that these numbers and this package's code give: neither may change.
 _BLOCK_EXAMPLES_PER_ROW = 256
 _MIN_BLOCK_EXAMPLES = 8192
+_EXAMPLES_COUNTED = 200_000
 
 
 class Cursor(NamedTuple):
@@ -30,59 +30,54 @@ class Cursor(NamedTuple):
 
 
 class PlannedBatch(NamedTuple):
-    rows: tuple[tuple[int, ...], ...]  # the examples in each row; none in a padding row
+    rows: tuple[PlannedRow, ...]
     bucket: int
     following: Cursor
 
 
 class Plan:
-    def __init__(self, index: Index, limits: RowLimits, packing: settings.Packing, batch_size: int, seed: int) -> None:
-        self.batch_size = batch_size
-        self._limits, self._packing, self._seed, self._kept = limits, packing, seed, index.kept
-        tasks = index.codes("task")
-        groups = index.codes("language") * (tasks.max() + 1) + tasks
-        samples, tokens, packable = map(index.column, ("samples", "tokens", "packable"))
-        self._item_columns = (samples, tokens, groups, index.codes("speaker"), packable)
+    def __init__(self, mixture: Mixture, composer: Composer, batch_size: int, seed: int) -> None:
+        self._mixture, self._composer, self._batch_size, self._seed = mixture, composer, batch_size, seed
         self._block_size = batch_size * max(_BLOCK_EXAMPLES_PER_ROW, math.ceil(_MIN_BLOCK_EXAMPLES / batch_size))
-        self._blocks = max(1, len(self._kept) // self._block_size)  # the last takes the remainder too
+        self._blocks = max(1, len(mixture) // self._block_size)  # the last takes the remainder too
 
     def batches(self, cursor: Cursor) -> Iterator[PlannedBatch]:
         """Every batch from `cursor` on, without end."""
-        for epoch in itertools.count(cursor.epoch):
-            order = self._kept[_permutation(len(self._kept), self._seed, epoch)]
-            for block in range(cursor.block, self._blocks):
-                yield from self._plan_block(order, epoch, block)[cursor.batch :]
-                cursor = Cursor()
+        for _, batches in self._blocks_from(cursor):
+            yield from batches[cursor.batch :]
+            cursor = Cursor()
 
     def steps_in(self, epochs: float) -> int:
-        """The batches it takes to see `epochs` times the examples."""
-        remaining = math.ceil(epochs * len(self._kept))
-        for step, batch in enumerate(self.batches(Cursor()), start=1):
-            remaining -= sum(map(len, batch.rows))
-            if remaining <= 0:
-                return step
-        raise AssertionError("the plan has no end")
+        """The batches in `epochs`. Past some 200,000 examples, the rest is reckoned from those."""
+        wanted, seen, steps = epochs * len(self._mixture), 0, 0
+        for examples, batches in self._blocks_from(Cursor()):
+            if seen + examples >= wanted:
+                return max(1, steps + math.ceil(len(batches) * (wanted - seen) / examples))
+            seen, steps = seen + examples, steps + len(batches)
+            if seen >= _EXAMPLES_COUNTED:
+                break
+        return math.ceil(steps * wanted / seen)
 
-    def _plan_block(self, order: np.ndarray, epoch: int, block: int) -> list[PlannedBatch]:
-        last = block == self._blocks - 1
-        examples = order[block * self._block_size : None if last else (block + 1) * self._block_size]
-        items = list(map(Item, examples.tolist(), *(column[examples].tolist() for column in self._item_columns)))
-        rows = pack(items, self._limits, self._packing)
-        rows.sort(key=lambda row: self._limits.bucket_for(row.tokens))
+    def _blocks_from(self, cursor: Cursor) -> Iterator[tuple[int, list[PlannedBatch]]]:
+        """The number of examples in each block, and its batches."""
+        for epoch in itertools.count(cursor.epoch):
+            order = self._mixture.order(self._seed, epoch)
+            for block in range(cursor.block if epoch == cursor.epoch else 0, self._blocks):
+                end = None if block == self._blocks - 1 else (block + 1) * self._block_size
+                examples = order[block * self._block_size : end]
+                yield len(examples), self._plan_block(examples, epoch, block)
+
+    def _plan_block(self, examples: np.ndarray, epoch: int, block: int) -> list[PlannedBatch]:
+        bucket_for = self._composer.limits.bucket_for
+        rows = self._composer.rows(examples, self._mixture.columns(examples), self._seed, epoch, block, 0)
+        rows.sort(key=lambda row: bucket_for(row.tokens))
         # Rows left over in a bucket join the next one's first batch. The few empty places are spread over all
         # batches, as an update from a nearly empty batch would be mostly noise.
-        count = math.ceil(len(rows) / self.batch_size)
-        batches = []
-        for place, part in enumerate(_permutation(count, self._seed, epoch, block).tolist(), start=1):
+        count, batches = math.ceil(len(rows) / self._batch_size), []
+        next_block = Cursor(epoch + 1) if block == self._blocks - 1 else Cursor(epoch, block + 1)
+        for place, part in enumerate(draws.permutation(count, self._seed, epoch, block).tolist(), start=1):
             chosen = rows[part * len(rows) // count : (part + 1) * len(rows) // count]
-            padded = tuple(row.examples for row in chosen) + ((),) * (self.batch_size - len(chosen))
-            next_block = Cursor(epoch + 1) if last else Cursor(epoch, block + 1)
+            padded = (*chosen, *[PlannedRow()] * (self._batch_size - len(chosen)))
             following = Cursor(epoch, block, place) if place < count else next_block
-            batches.append(PlannedBatch(padded, self._limits.bucket_for(chosen[-1].tokens), following))
+            batches.append(PlannedBatch(padded, bucket_for(chosen[-1].tokens), following))
         return batches
-
-
-def _permutation(size: int, *address: int) -> np.ndarray:
-    """Built on the raw bit stream, which NumPy keeps the same across releases, unlike its shuffle."""
-    bits = np.random.PCG64(np.random.SeedSequence([len(address), *address])).random_raw(size)
-    return np.argsort(bits, kind="stable")

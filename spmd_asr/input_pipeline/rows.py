@@ -2,19 +2,34 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from spmd_asr.input_pipeline.manifest import Utterance
+from spmd_asr.input_pipeline.utterance import Utterance
 
 Row = dict[str, np.ndarray]
 """One row of a batch. Its `loss_count` is the number of terms that it adds to the loss: 0 for padding."""
+
+NO_SPEECH = "<|nospeech|>"
+"""The transcript of a clip without speech."""
 
 
 class Clip(NamedTuple):
     utterance: Utterance
     samples: np.ndarray
+    speed: float = 1.0  # at which `samples` play the utterance
+
+
+class Style(NamedTuple):
+    """What the plan drew for a row."""
+
+    prompt_tokens: int = 0  # the room for the first clip's previous text
+    timestamps: Literal["segments", "joins"] | None = None
+    seed: int = 0
+
+
+PLAIN = Style()
 
 
 class Measure(NamedTuple):
@@ -24,7 +39,10 @@ class Measure(NamedTuple):
     task: str
     tokens: int  # the length of a row that holds it alone
     packable: bool
-    untrainable: str | None  # why training must drop it
+    untrainable: str | None = None  # why training must drop it
+    timed_tokens: int = 0  # that length with the timestamps of its segments, if it can have them
+    prompt_tokens: int = 0  # what its previous text would add
+    silent: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +51,7 @@ class RowLimits:
     max_samples: int
     buckets: tuple[int, ...]  # ascending token lengths
     shared_tokens: int  # tokens that a row needs once, however many clips it holds
+    join_tokens: int = 0  # tokens that timestamps at the joins add for each clip; 0 if there are none
 
     def bucket_for(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)
@@ -47,12 +66,16 @@ class RowFormat(Protocol):
         """Changes whenever `measure` could answer differently."""
         ...
 
-    def measure(self, utterance: Utterance) -> Measure:
+    def measure(self, utterances: Sequence[Utterance]) -> list[Measure]:
         """Raises InputError for a language or task that the model cannot serve."""
         ...
 
-    def training_row(self, clips: Sequence[Clip], bucket: int) -> Row:
+    def training_row(self, clips: Sequence[Clip], bucket: int, style: Style = PLAIN) -> Row:
         """Joins the clips. With none, a padding row."""
         ...
 
     def evaluation_row(self, clip: Clip | None, bucket: int, *, with_loss: bool) -> Row: ...
+
+    def show(self, row: Row) -> str:
+        """A training row's targets, for people."""
+        ...

@@ -1,31 +1,95 @@
 """What is read, and how it becomes rows."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
+from spmd_asr.errors import InputError, did_you_mean
+from spmd_asr.settings.source import Source
 from spmd_asr.settings.validation import (
     Count,
     Group,
+    Interval,
+    Natural,
+    NonNegative,
+    Positive,
     Rate,
     Share,
+    Speed,
     Text,
 )
+
+Entry = Text | dict[str, Any]
+"""A corpus: its path, or fields of `Source`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Data(Group):
-    """The manifests, and how they are read."""
+    """The corpora, and how they are mixed and read."""
 
-    train: Text | None = None
-    """The training manifest."""
-    eval: Text | None = None
-    """The manifest that is scored: the validation set of `train`, or the data of `evaluate`."""
+    train: Entry | tuple[Entry, ...] | None = None
+    """The training corpus, or a list to mix. Each is a path or Hub name, or a dict with fields of `Source`."""
+    eval: Entry | None = None
+    """The corpus that is scored: the validation set of `train`, or the data of `evaluate`."""
+    train_split: Text | None = None
+    """For corpora that have splits; `a+b` mixes two. None takes `train`."""
+    eval_split: Text | None = None
+    """None takes the first there is of `validation`, `dev` and `test`."""
+    train_limit: Count | None = None
+    """`Source.limit`, for the training corpora alone."""
+    eval_limit: Count | None = None
+    """`Source.limit`, for the scored corpus alone."""
+    temperature: Positive = 1.0
+    """Corpora without weights are mixed in proportion to their clips to the power of 1 / this. Higher is more even."""
+    min_seconds: NonNegative = 0.0
+    """Shorter clips are dropped from training."""
+    max_seconds: Positive | None = None
+    """Longer clips are dropped from training, or cut at their segments. None means the model's window."""
+    gaps_are_silence: bool = False
+    """Make no-speech rows of the stretches of a long recording that its segments leave out."""
+    streaming: bool = False
+    """Read the training corpora, which must be Parquet, tar or ArrayRecord shards, in order and without an index."""
+    shuffle_window: Count = 2048
+    """Clips that a stream shuffles and packs at a time, on each host. Two windows are held in memory, undecoded."""
     max_unreadable_share: Share = 0.01
     """The share of clips that may be missing or corrupt before the command stops with status 2."""
+    index_cache: Text | None = None
+    """A folder for indexes, to share them between runs and with `inspect`. None means `W/index`."""
     read_threads: Count = 8
     """Threads that decode audio."""
     prefetch_batches: Count = 2
     """Batches that wait on the devices."""
+    log_examples: Natural = 0
+    """Show the tokens of this many rows, and which of them the loss covers, when training starts."""
+
+    def training_sources(self, defaults: Source) -> list[Source]:
+        entries = self.train if isinstance(self.train, tuple) else (self.train,) if self.train else ()
+        if not entries:
+            raise InputError("--train-data is missing. Give it, or bind Data.train.")
+        sources = [_source("Data.train", entry, defaults, self.train_split, self.train_limit) for entry in entries]
+        if len({source.weight is None for source in sources}) > 1:
+            raise InputError("Some corpora of Data.train have a weight, and some have none. Give all one, or none.")
+        return sources
+
+    def scored_source(self, defaults: Source) -> Source:
+        if not self.eval:
+            raise InputError("--data is missing. Give it, or bind Data.eval.")
+        source = _source("Data.eval", self.eval, defaults, self.eval_split, self.eval_limit)
+        if "+" in (source.split or ""):
+            raise InputError(f"The scored split is {source.split!r}, but only one can be scored at a time. Name one.")
+        return source
+
+
+def _source(binding: str, entry: Entry, defaults: Source, split: str | None, limit: int | None) -> Source:
+    fields = {"path": entry} if isinstance(entry, str) else entry
+    allowed = [name for name in vars(defaults) if name not in ("loader", "mapper")]
+    for name in fields.keys() - allowed:
+        hint = did_you_mean(name, allowed) or f" Choose from {', '.join(allowed)}; bind hooks on Source itself."
+        raise InputError(f"{binding} has the unknown key {name!r}.{hint}")
+    shared = {"split": defaults.split or split, "limit": limit or defaults.limit}
+    source = dataclasses.replace(defaults, **shared | fields)
+    if source.path is None:
+        raise InputError(f"{binding} has an entry without a 'path'. Give each corpus one.")
+    return source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +102,27 @@ class Targets(Group):
     """The task of rows that name none."""
     language_aliases: dict[Text, Text] = dataclasses.field(default_factory=dict)
     """Lends an existing token to a language that has none: `{'tw': 'sw'}`."""
+    lower_case: bool = False
+    """Teach transcripts and prompts in lower case. References for scoring stay as they are."""
+    remove_punctuation: bool = False
+    """Teach them without punctuation and symbols, but for apostrophes inside words."""
+    prompt_rate: Share = 0.5
+    """The chance that a row whose first clip has `previous_text` gets it as a prompt."""
+    max_prompt_tokens: Count = 120
+    """A longer prompt keeps its end."""
+    timestamp_rate: Share = 0.5
+    """The chance that a clip with `segments` is taught with their timestamps."""
     empty_text_is_silence: bool = False
     """Train on rows with an empty transcript as no-speech rows. Otherwise they are dropped and counted."""
+    no_speech_rate: Share = 1.0
+    """The chance that a no-speech row is used in an epoch."""
+    bpe_dropout: Rate = 0.0
+    """The chance that a merge is skipped when a training transcript is tokenised."""
+    max_tokens: Count | None = None
+    """The longest training row. Longer transcripts are dropped and counted. None means the decoder's full length."""
     buckets: tuple[Count, ...] = (64, 128, 256)
-    """Lengths, in tokens, that batches are padded to. The decoder's full length is always added. Each bucket in
-    use is compiled once."""
+    """Lengths, in tokens, that batches are padded to. The longest row's is always added, and streams use only that.
+    Each bucket in use is compiled once."""
     label_smoothing: Rate = 0.0
     """The share of each target's probability that is spread over the vocabulary, in training only."""
 
@@ -56,4 +136,41 @@ class Packing(Group):
     single_share: Share = 0.25
     """The share of rows that keep a single clip, so that the model still meets short clips followed by silence."""
     max_tokens: Count = 256
-    """A packed row stays within this many tokens. A single clip may use the decoder's full length."""
+    """A packed row stays within this many tokens. A single clip may use the longest bucket."""
+    timestamp_share: Share = 0.2
+    """The share of packed rows that get a timestamp at each join, so that the model does not forget timestamps."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation(Group):
+    """Changes to the training audio, drawn for each clip from the seed and its place in the data order."""
+
+    speed_rate: Share = 0.0
+    """The chance that a clip is played at one of `speeds`, pitch included."""
+    speeds: tuple[Speed, ...] = (0.9, 1.1)
+    """A clip that would outgrow the model's window keeps its speed."""
+    gain_rate: Share = 0.0
+    """The chance that a clip is made louder or softer."""
+    gain_db: Interval = (-12.0, 6.0)
+    """The range of that change."""
+    noise_folder: Text | None = None
+    """Recordings of noise, in any audio format and any depth of folders."""
+    noise_rate: Share = 0.5
+    """The chance that a clip gets a stretch of one of them, where there is a `noise_folder`."""
+    noise_snr_db: Interval = (5.0, 25.0)
+    """The range of the ratio of speech to noise."""
+    telephone_rate: Share = 0.0
+    """The chance that a clip is cut down to 300 to 3,400 Hz."""
+    time_masks: Natural = 0
+    """SpecAugment: stretches that are masked in each row, within its audio."""
+    time_mask_share: Share = 0.03
+    """The longest of those, as a share of the row's audio."""
+    frequency_masks: Natural = 0
+    """SpecAugment: bands that are masked in each row."""
+    frequency_mask_share: Share = 0.2
+    """The widest of those, as a share of the mel bins."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.speed_rate and not self.speeds:
+            raise InputError("Augmentation.speeds is empty. List some, or set Augmentation.speed_rate = 0.")

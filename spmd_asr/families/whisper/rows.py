@@ -1,6 +1,7 @@
-"""Utterances to Whisper's rows: a window of audio, and `start language task [notimestamps] text end`."""
+"""Utterances to Whisper's rows: a window of audio, and `[prompt] start language task [notimestamps] text end`."""
 
-import re
+import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,79 +9,111 @@ import numpy as np
 from spmd_asr import settings
 from spmd_asr.errors import InputError
 from spmd_asr.families.whisper.languages import Languages, language_code
+from spmd_asr.families.whisper.transcripts import Encode, Transcripts, has_timestamps
 from spmd_asr.families.whisper.vocabulary import Vocabulary
-from spmd_asr.input_pipeline.manifest import Utterance
-from spmd_asr.input_pipeline.rows import Clip, Measure, Row, RowLimits
+from spmd_asr.input_pipeline.rows import PLAIN, Clip, Measure, Row, RowLimits, Style
+from spmd_asr.input_pipeline.utterance import Segment, Utterance
 from spmd_asr.models.whisper.architecture import SAMPLE_RATE, Architecture
 
 TASKS = ("transcribe", "translate")
 EMPTY = "an empty transcript"
-TOO_MANY_TOKENS = "more tokens than the decoder has positions"
+TOO_MANY_TOKENS = "more tokens than the decoder's positions or Targets.max_tokens"
 LATE_TIMESTAMP = "a timestamp past the model's window"
 
-_NO_SPEECH = ("<|nospeech|>", "<|nocaptions|>")
-_TIMESTAMP = re.compile(r"<\|(\d{1,9}\.\d+)\|>")
-_TIMESTAMP_MILLISECONDS = 20
+_NO_AUDIO = np.zeros(0, np.float32)
+_MEASURED_BY = "language task lower_case remove_punctuation max_prompt_tokens empty_text_is_silence"
 
 
-def spoken_text(transcript: str) -> str:
-    return "" if transcript.strip() in _NO_SPEECH else _TIMESTAMP.sub(" ", transcript)
+def longest_row(arch: Architecture, targets: settings.Targets) -> int:
+    return min(targets.max_tokens or arch.max_target_positions, arch.max_target_positions)
 
 
 class WhisperRows:
     def __init__(self, vocabulary: Vocabulary, arch: Architecture, targets: settings.Targets) -> None:
-        self._vocabulary, self._targets, self._vocab_size = vocabulary, targets, arch.vocab_size
+        self._vocabulary, self._targets = vocabulary, targets
+        self._transcripts = Transcripts(vocabulary, targets, arch.window_samples / SAMPLE_RATE)
         self.languages = Languages(vocabulary.languages, targets.language_aliases)
+        self._language_and_task = functools.cache(self._resolve)
         if targets.language:
             self._language_and_task(targets.language, None)
-        self._prefix_length = 4 if vocabulary.multilingual else 2
-        positions = arch.max_target_positions
-        shorter = {bucket for bucket in targets.buckets if self._prefix_length < bucket < positions}
-        self.limits = RowLimits(
-            SAMPLE_RATE, arch.window_samples, (*sorted(shorter), positions), shared_tokens=self._prefix_length + 1
-        )
-        rules = (targets.language, targets.task, sorted(self.languages.tokens.items()), targets.empty_text_is_silence)
-        self.fingerprint = repr((vocabulary.fingerprint, arch.window_samples, positions, *rules))
+        self._prefix_length, longest = 4 if vocabulary.multilingual else 2, longest_row(arch, targets)
+        if longest <= self._prefix_length + 1:
+            raise InputError(f"Targets.max_tokens is {longest}, which leaves no room for text. Raise it.")
+        buckets = (*sorted({bucket for bucket in targets.buckets if self._prefix_length < bucket < longest}), longest)
+        self.limits = RowLimits(SAMPLE_RATE, arch.window_samples, buckets, self._prefix_length + 1, join_tokens=2)
+        rules = [getattr(targets, name) for name in _MEASURED_BY.split()]
+        tokens = sorted(self.languages.tokens.items())
+        self.fingerprint = repr((vocabulary.fingerprint, arch.window_samples, longest, tokens, rules))
 
-    def measure(self, utterance: Utterance) -> Measure:
-        language, task = self._language_and_task(utterance.language, utterance.task)
-        tokens, text = self.tokens([utterance]), utterance.text.strip()
-        untrainable = None
-        if not text and not self._targets.empty_text_is_silence:
-            untrainable = EMPTY
-        elif len(tokens) > self.limits.buckets[-1]:
-            untrainable = TOO_MANY_TOKENS
-        elif max(tokens) >= self._vocab_size:
-            untrainable = LATE_TIMESTAMP
-        return Measure(language, task, len(tokens), self._vocabulary.no_timestamps in tokens, untrainable)
+    def measure(self, utterances: Sequence[Utterance]) -> list[Measure]:
+        """Most rows are plain text, which is tokenised in one parallel call."""
+        lengths = self._vocabulary.lengths([self._transcripts.prepared(utterance.text) for utterance in utterances])
+        return list(map(self._measure, utterances, lengths))
 
-    def tokens(self, utterances: Sequence[Utterance]) -> list[int]:
-        """The whole row. Several utterances must share language and task, and have no timestamps."""
-        first, vocabulary = utterances[0], self._vocabulary
-        text = first.text.strip()
-        if text in _NO_SPEECH or (not text and self._targets.empty_text_is_silence):
+    def tokens(self, clips: Sequence[Clip], style: Style = PLAIN, encode: Encode | None = None) -> list[int]:
+        """From the start token on. Several clips must share language and task, and have no timestamps in their text."""
+        vocabulary, transcripts, (first, _, speed) = self._vocabulary, self._transcripts, clips[0]
+        encode = encode or vocabulary.encode
+        if transcripts.is_silence(first.text):
             return [vocabulary.start, vocabulary.no_speech, vocabulary.end]
-        prefix = self._prefix(first)[:-1] if _TIMESTAMP.search(text) else self._prefix(first)
-        return [*prefix, *(id_ for utterance in utterances for id_ in self._encode(utterance.text)), vocabulary.end]
+        if style.timestamps == "segments":
+            text = transcripts.timed(first.segments, speed, encode)
+        elif style.timestamps == "joins":
+            joins = itertools.pairwise(np.cumsum([0, *(len(clip.samples) for clip in clips)]) / SAMPLE_RATE)
+            segments = [Segment(*times, clip.utterance.text) for times, clip in zip(joins, clips, strict=True)]
+            text = transcripts.timed(segments, 1, encode)
+        else:
+            text = [id_ for clip in clips for id_ in transcripts.inline(clip.utterance.text, clip.speed, encode)]
+        timed = max(text, default=0) >= vocabulary.first_timestamp
+        return [*self._prefix(first)[: -1 if timed else None], *text, vocabulary.end]
 
-    def training_row(self, clips: Sequence[Clip], bucket: int) -> Row:
-        return self._row(clips, self.tokens([clip.utterance for clip in clips]) if clips else [], bucket)
+    def training_row(self, clips: Sequence[Clip], bucket: int, style: Style = PLAIN) -> Row:
+        if not clips:
+            return self._row([], [], [], bucket)
+        prompt, tokens = self._transcripts.prompt(clips[0].utterance.previous_text, style.prompt_tokens), None
+        if self._targets.bpe_dropout:
+            tokens = self.tokens(clips, style, self._transcripts.dropping(style.seed))
+        if tokens is None or len(prompt) + len(tokens) > bucket:
+            tokens = self.tokens(clips, style)
+        return self._row(clips, prompt, tokens, bucket)
 
     def evaluation_row(self, clip: Clip | None, bucket: int, *, with_loss: bool) -> Row:
-        tokens = self.tokens([clip.utterance]) if clip and with_loss else []
         prefix = self._prefix(clip.utterance) if clip else [self._vocabulary.start] * self._prefix_length
-        row = self._row([clip] if clip else [], tokens if max(tokens, default=0) < self._vocab_size else [], bucket)
+        row = self._row([clip] if clip else [], [], self.tokens([clip]) if clip and with_loss else [], bucket)
         return row | {"prefix": np.array(prefix, np.int32)}
 
-    def _row(self, clips: Sequence[Clip], tokens: Sequence[int], bucket: int) -> Row:
+    def show(self, row: Row) -> str:
+        start, count = int(row["loss_start"]) + 1, int(row["loss_count"])
+        given, taught = ("·".join(map(self._vocabulary.spell, part)) for part in np.split(row["tokens"], [start, start + count])[:2])
+        return f"given {given}\n  taught {taught}" if count else "padding"
+
+    def _measure(self, utterance: Utterance, length: int) -> Measure:
+        language, task = self._language_and_task(utterance.language, utterance.task)
+        transcripts, text, untrainable, timed_tokens, prompt_tokens = self._transcripts, utterance.text, None, 0, 0
+        tokens, silent, inline = self.limits.shared_tokens + length, transcripts.is_silence(text), has_timestamps(text)
+        if silent or inline:
+            tokens = len(self.tokens([Clip(utterance, _NO_AUDIO)]))
+            untrainable = LATE_TIMESTAMP if transcripts.is_late(text) else None
+        elif not length:
+            untrainable = EMPTY
+        elif any(segment.text.strip() for segment in utterance.segments):
+            timed_tokens = len(self.tokens([Clip(utterance, _NO_AUDIO)], Style(timestamps="segments")))
+        if tokens > self.limits.buckets[-1]:
+            untrainable = TOO_MANY_TOKENS
+        if utterance.previous_text:
+            prompt_tokens = len(transcripts.prompt(utterance.previous_text, self._targets.max_prompt_tokens + 1))
+        return Measure(language, task, tokens, not (silent or inline), untrainable, timed_tokens, prompt_tokens, silent)
+
+    def _row(self, clips: Sequence[Clip], prompt: Sequence[int], tokens: Sequence[int], bucket: int) -> Row:
         audio, start = np.zeros(self.limits.max_samples, np.float32), 0
         for clip in clips:
             audio[start : start + len(clip.samples)] = clip.samples
             start += len(clip.samples)
         padded = np.full(bucket, self._vocabulary.end, np.int32)
-        padded[: len(tokens)] = tokens
-        # The padding is the end token, so only this count tells the two apart.
-        return {"audio": audio, "tokens": padded, "loss_count": np.array(max(len(tokens) - 1, 0), np.int32)}
+        padded[: len(prompt) + len(tokens)] = [*prompt, *tokens]
+        # The padding is the end token, so only the count tells the two apart.
+        loss = {"loss_start": len(prompt), "loss_count": max(len(tokens) - 1, 0)}
+        return {"audio": audio, "tokens": padded} | {name: np.array(value, np.int32) for name, value in loss.items()}
 
     def _prefix(self, utterance: Utterance) -> list[int]:
         """Built from ids, as the tokenizer's own prefix is state that threads would share."""
@@ -91,17 +124,7 @@ class WhisperRows:
         task_token = vocabulary.special(f"<|{task}|>")
         return [vocabulary.start, self.languages.tokens[language], task_token, vocabulary.no_timestamps]
 
-    def _encode(self, text: str) -> list[int]:
-        ids = []
-        for place, part in enumerate(_TIMESTAMP.split(text)):
-            if place % 2:
-                milliseconds = round(float(part) * 1000) + _TIMESTAMP_MILLISECONDS // 2
-                ids.append(self._vocabulary.first_timestamp + milliseconds // _TIMESTAMP_MILLISECONDS)
-            elif part.strip():
-                ids += self._vocabulary.encode(" " + part.strip())
-        return ids
-
-    def _language_and_task(self, language: str | None, task: str | None) -> tuple[str, str]:
+    def _resolve(self, language: str | None, task: str | None) -> tuple[str, str]:
         language, task = language or self._targets.language, task or self._targets.task
         if task not in TASKS:
             raise InputError(f"The task {task!r} is unknown. Use {' or '.join(map(repr, TASKS))}.")

@@ -1,0 +1,108 @@
+"""What training asks of its data, whether that is indexed or streamed."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.composer import Composer, PlannedRow
+from spmd_asr.input_pipeline.index import Index
+from spmd_asr.input_pipeline.mixture import Mixture
+from spmd_asr.input_pipeline.plan import Cursor, Plan
+from spmd_asr.input_pipeline.sources.corpus import Corpus
+from spmd_asr.input_pipeline.utterance import Utterance
+
+
+class Wanted(NamedTuple):
+    """A clip to read."""
+
+    corpus: Corpus
+    utterance: Utterance
+    to_end: bool = False  # its duration is the file's own
+
+
+class Place(NamedTuple):
+    """Of a batch, in the data order."""
+
+    bucket: int
+    rows: int  # on all hosts
+    following: Any  # the cursor after it, as JSON
+
+
+class RowOrder(NamedTuple):
+    plan: PlannedRow
+    find: Callable[[int], Wanted]  # from each of its examples
+    unreadable: int = 0  # clips that a stream passed over on the way to it
+
+
+class Order(NamedTuple):
+    """One host's share of a batch, before any audio is decoded."""
+
+    rows: Sequence[RowOrder]
+    place: Place
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    summary: str
+    languages: list[str]  # of a stream, those that its first rows show
+    tasks: list[str]
+    clips: int | None  # in an epoch, if known
+
+
+class Feed(Protocol):
+    @property
+    def contents(self) -> Contents: ...
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the order and content of batches, beside the seed and the batch size."""
+        ...
+
+    def steps_in(self, epochs: float) -> int: ...
+
+    def orders(self, cursor: Any) -> Iterator[Order]:
+        """Without end. None is the beginning."""
+        ...
+
+    def join_cursors(self, cursors: Sequence[Any]) -> Any:
+        """The cursor to store, from each host's."""
+        ...
+
+
+def wanted_from(index: Index, example: int) -> Wanted:
+    return Wanted(index.corpus, index.utterance(example), index.value("to_end", example))
+
+
+class IndexedFeed:
+    def __init__(self, mixture: Mixture, composer: Composer, batch_size: int, seed: int, local_rows: Sequence[int]) -> None:
+        self._mixture, self._composer, self._local_rows = mixture, composer, local_rows
+        self._plan = Plan(mixture, composer, batch_size, seed)
+        indexes = mixture.indexes
+        if not composer.targets.no_speech_rate and all(index.column("silent")[index.kept].all() for index in indexes):
+            raise InputError("All rows are no-speech rows, and Targets.no_speech_rate is 0. Add speech to the data.")
+        languages, tasks = (sum((getattr(i.summary, name) for i in indexes), Counter()) for name in ("languages", "tasks"))
+        summary = "; ".join(
+            f"{index.corpus.name}: {len(index.kept):,} clips, {index.summary.kept_seconds / 3600:,.2f} hours"
+            + (f", {count / len(mixture):.1%} of the mix" if len(indexes) > 1 else "")
+            for index, count in zip(indexes, mixture.counts, strict=True)
+        )
+        self.contents = Contents(summary, sorted(languages), sorted(tasks), len(mixture))
+
+    def describe(self) -> dict[str, Any]:
+        corpora = [f"{len(index.kept)} clips with fingerprint {index.summary.fingerprint}" for index in self._mixture.indexes]
+        return {"Data.train": corpora, "its clips in an epoch": self._mixture.counts, **self._composer.describe()}
+
+    def steps_in(self, epochs: float) -> int:
+        return self._plan.steps_in(epochs)
+
+    def orders(self, cursor: Any) -> Iterator[Order]:
+        for batch in self._plan.batches(Cursor(*cursor or ())):
+            rows = [RowOrder(batch.rows[row], self._find) for row in self._local_rows]
+            yield Order(rows, Place(batch.bucket, len(batch.rows), list(batch.following)))
+
+    def join_cursors(self, cursors: Sequence[Any]) -> Any:
+        return cursors[0]
+
+    def _find(self, example: int) -> Wanted:
+        return wanted_from(*self._mixture.find(example))

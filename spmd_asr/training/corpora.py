@@ -1,0 +1,106 @@
+"""Opens a run's corpora on all hosts, as indexes or as streams."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jax.sharding import Mesh
+
+from spmd_asr import partitioning, storage
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.composer import Composer
+from spmd_asr.input_pipeline.examples import Examiner
+from spmd_asr.input_pipeline.feed import Feed, IndexedFeed
+from spmd_asr.input_pipeline.index import Index, check_readable, index_key, load_index, report_dropped, save_index
+from spmd_asr.input_pipeline.mixture import Mixture
+from spmd_asr.input_pipeline.rows import RowFormat
+from spmd_asr.input_pipeline.sources.corpus import Corpus, open_corpus
+from spmd_asr.input_pipeline.stream import Group, StreamFeed
+from spmd_asr.settings import Settings, Source
+from spmd_asr.storage import Location
+from spmd_asr.training import cluster
+
+SCORED_SPLITS = ("validation", "dev", "test")
+
+
+def open_training_corpora(settings: Settings) -> list[list[Corpus]]:
+    """For each entry of `Data.train`, a corpus for each of its splits."""
+
+    def open_splits(source: Source) -> list[Corpus]:
+        splits = [split.strip() for split in source.split.split("+")] if source.split else [None]
+        sources = [dataclasses.replace(source, split=split) for split in splits]
+        return [open_corpus(source, ["train"], streaming=settings.data.streaming) for source in sources]
+
+    return [open_splits(source) for source in settings.data.training_sources(settings.source)]
+
+
+def open_scored_corpus(settings: Settings) -> Corpus:
+    return open_corpus(settings.data.scored_source(settings.source), SCORED_SPLITS)
+
+
+class Indexer:
+    """With a cache, the leader builds each index and the other hosts read it there. Without, each builds its own."""
+
+    def __init__(self, settings: Settings, rows: RowFormat, cache: Location | None, *, recheck: bool = True) -> None:
+        self._data, self._rows, self._recheck = settings.data, rows, recheck
+        self._cache = storage.locate(settings.data.index_cache) if settings.data.index_cache else cache
+        self._loaded: list[Index] = []
+
+    def load(self, corpus: Corpus, *, training: bool) -> Index:
+        examiner, cache = Examiner(self._rows, self._data, training=training), self._cache
+        load = functools.partial(load_index, corpus, examiner, cache)
+        if cache and not cluster.is_alone():
+            with cluster.together():
+                key = index_key(corpus, examiner)
+            _check_same(training, key)
+            cluster.on_leader(lambda: save_index(load(recheck=self._recheck), cache))
+        with cluster.together():
+            index = load(recheck=self._recheck and cluster.is_alone())
+            check_readable(index, self._data)
+        _check_same(training, index.summary.fingerprint)
+        if training:
+            cluster.on_leader(functools.partial(report_dropped, index))
+        self._loaded.append(index)
+        return index
+
+    def save(self) -> None:
+        for index in self._loaded if self._cache else ():
+            save_index(index, self._cache)
+
+
+def make_feed(
+    entries: Sequence[Sequence[Corpus]], settings: Settings, rows: RowFormat, indexer: Indexer, mesh: Mesh, batch_size: int
+) -> Feed:
+    data, seed, local = settings.data, settings.run.seed, partitioning.local_rows(mesh, batch_size)
+    composer = Composer(rows.limits, settings.targets, settings.packing, settings.augmentation)
+    if not data.streaming:
+        indexes = [[indexer.load(corpus, training=True) for corpus in splits] for splits in entries]
+        weights = _weights(entries, [[len(index.kept) for index in splits] for splits in indexes])
+        mixture = Mixture([index for splits in indexes for index in splits], weights, data.temperature)
+        return IndexedFeed(mixture, composer, batch_size, seed, local)
+    if data.temperature != 1:
+        raise InputError("Data.temperature needs the corpora's sizes, which streams do not tell. Give each a weight.")
+    groups = sorted({tuple(held) for held in cluster.gather(list(local))})
+    if sum(map(len, groups)) != batch_size or len(set(map(len, groups))) > 1:
+        raise InputError("On this mesh, hosts share some rows and not others. Choose another, or turn streaming off.")
+    group = Group(groups.index(tuple(local)), len(groups), len(local))
+    with cluster.together():
+        weights = _weights(entries, [[len(corpus.shards()) for corpus in splits] for splits in entries], default=1)
+        corpora, examiner = [corpus for splits in entries for corpus in splits], Examiner(rows, data, training=True)
+        feed = StreamFeed(corpora, weights, examiner, composer, window=data.shuffle_window, seed=seed, group=group)
+    _check_same(True, feed.describe()["Data.train"])
+    return feed
+
+
+def _weights(
+    entries: Sequence[Sequence[Corpus]], sizes: Sequence[Sequence[int]], default: float | None = None
+) -> list[float] | None:
+    """The splits of `a+b` share their entry's weight by their sizes."""
+    weights = [splits[0].source.weight or default for splits in entries]
+    shares = [w * size / max(sum(own), 1) for w, own in zip(weights, sizes, strict=True) if w for size in own]
+    return shares or None
+
+
+def _check_same(training: bool, content: object) -> None:
+    name = f"the content of {'Data.train' if training else 'Data.eval'}"
+    cluster.check_agreement({name: content}, "Give every host the same data.")
