@@ -42,6 +42,10 @@ def in_bucket(path: str | Location) -> bool:
     return os.fspath(path).startswith(_BUCKET)
 
 
+def absolute(path: Location) -> Location:
+    return path if in_bucket(path) else path.resolve()
+
+
 def is_network_error(error: BaseException) -> bool:
     return isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(("aiohttp", "gcsfs"))
 

@@ -1,9 +1,10 @@
 """Audio files, at any rate and channel count, to mono samples at the model's rate."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import soundfile
@@ -14,6 +15,7 @@ from spmd_asr.storage import Location
 
 # Manifests round their durations, and the headers of compressed files estimate them.
 _SHORTFALL_SECONDS = 0.25
+_BUFFER_BYTES = 2**21
 _UNKNOWN_LENGTH = 2**62
 
 
@@ -86,11 +88,12 @@ class _BucketFile:
     """Keeps a network error until the decoder is done, which would take it for the end of a corrupt file."""
 
     def __init__(self, path: Location) -> None:
-        self._file = path.open("rb")
+        # Decoders read a few bytes at a time, and seek back and forth.
+        self._file = io.BufferedReader(cast(io.RawIOBase, path.open("rb")), _BUFFER_BYTES)
         self.seek, self.tell = self._file.seek, self._file.tell
         self._error: Exception | None = None
 
-    def read(self, size: int) -> bytes | str:
+    def read(self, size: int) -> bytes:
         try:
             return b"" if self._error else self._file.read(size)
         except Exception as error:

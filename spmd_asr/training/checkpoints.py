@@ -53,7 +53,7 @@ class CheckpointWriter:
             cleanup_tmp_directories=True,
             async_options=ocp.options.AsyncOptions(timeout_secs=_SAVE_TIMEOUT_SECONDS),
         )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self._manager = ocp.CheckpointManager(storage.absolute(folder), options=options)
 
     def save(self, state: TrainState, history: History, run: dict[str, Any]) -> None:
         """Returns once the arrays are copied off the devices."""
@@ -157,7 +157,7 @@ def _restore(folder: Location, shapes: Shapes) -> Params:
     """Through the handler, as a Checkpointer ends on a barrier that a host which failed would never reach."""
     try:
         with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
-            return dict(handler.restore(epath.Path(folder.resolve()), args=ocp.args.StandardRestore(shapes)))
+            return dict(handler.restore(epath.Path(storage.absolute(folder)), args=ocp.args.StandardRestore(shapes)))
     except Exception as error:  # Orbax raises a bare Exception for cut data
         if isinstance(error, MemoryError) or storage.is_access_error(error):
             raise

@@ -35,13 +35,13 @@ def export(workdir: Workdir, step: int | Literal["best"] | None, output: Locatio
             raise InputError(f"{workdir.root} is not a workdir. Give the folder that `train` had as --workdir.")
         if output.is_file() or storage.names_in(output):
             raise InputError(f"{output} already exists. Choose a new or empty folder as --output.")
-        if output.resolve() == Path.cwd():
+        if storage.absolute(output) == Path.cwd():
             raise InputError("--output is the current folder, which an export would replace. Name a new folder.")
         source = open_source(model)
         family = make_family(source.files, model, settings.Targets())
     source.fetch()
     params, loaded_step = source.load_params(family, mesh_for(family, mesh, jax.devices()))
-    write_export(output.resolve(), family, params, workdir, loaded_step or 0)
+    write_export(storage.absolute(output), family, params, workdir, loaded_step or 0)
 
 
 def finish_run(family: Family, params: Params, workdir: Workdir, step: int) -> None:

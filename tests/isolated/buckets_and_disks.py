@@ -160,8 +160,8 @@ def test_a_bucket_that_does_not_exist_is_bad_input(cli, command, tmp_path, optio
 
 
 def test_a_full_disk_costs_only_the_save_in_progress(cli, command, on_disk, tmp_path):
-    sizes = [sum(file.stat().st_size for file in folder.rglob("*")) for folder in (on_disk / "checkpoints").iterdir()]
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={int(0.9 * sum(sizes))}", "small", tmp_path], check=True)
+    size = sum(file.stat().st_size for file in (on_disk / "checkpoints" / "2").rglob("*") if file.is_file())
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={int(1.6 * size)}", "small", tmp_path], check=True)
     assert "The disk is full" in cli(*command(tmp_path / "run"), status=1).err
     assert runs.saved(tmp_path / "run") == [2]
 
