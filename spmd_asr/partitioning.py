@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from spmd_asr import settings
@@ -28,6 +29,8 @@ RULES: dict[str, tuple[str, ...]] = {
 
 # Below this size a copy of the weights and Adam state (12 bytes a parameter) is cheaper than gathering weights.
 _MOST_REPLICATED_PARAMETERS = 100_000_000
+# The rows of a TPU's memory tile. Shards that cut tiles are gathered and summed by all-reduce, at twice the traffic.
+_TILE_ROWS = 8
 
 
 class MeshShape(NamedTuple):
@@ -39,20 +42,35 @@ class MeshShape(NamedTuple):
         return ",".join(f"{axis}={size}" for axis, size in zip(MESH_AXES, self, strict=True))
 
 
-def choose_mesh_shape(
-    wanted: settings.Mesh, device_count: int, axis_sizes: Mapping[str, Iterable[int]], parameter_count: int
-) -> MeshShape:
-    """Completes `wanted`: as little tensor parallelism as possible, and FSDP only for large models.
+def slice_count(devices: Sequence[jax.Device]) -> int:
+    """How many TPU slices the devices span. GPUs and CPUs may number their hosts as slices, but count as one."""
+    return len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+
+
+def mesh_shapes(
+    wanted: settings.Mesh,
+    device_count: int,
+    axis_sizes: Mapping[str, Iterable[int]],
+    parameter_count: int,
+    slices: int = 1,
+) -> list[MeshShape]:
+    """Every completion of `wanted`, best first: the least tensor parallelism, and for large models as much FSDP as
+    leaves whole tiles.
 
     `axis_sizes` gives, for each logical axis, the sizes in the model that its split must divide.
     """
     fixed = {axis: size for axis in MESH_AXES if (size := getattr(wanted, axis)) is not None}
-    valid = [shape for shape in _shapes_of(device_count) if not _misfit(shape, axis_sizes)]
-    matching = [shape for shape in valid if fixed.items() <= shape._asdict().items()]
-    if matching:
-        shard_weights = parameter_count > _MOST_REPLICATED_PARAMETERS
-        return min(matching, key=lambda shape: (shape.tensor, shape.data if shard_weights else shape.fsdp))
+    shard_weights = parameter_count > _MOST_REPLICATED_PARAMETERS
+    valid = [shape for shape in _shapes_of(device_count) if shape.data % slices == 0 and not _misfit(shape, axis_sizes)]
+    valid.sort(key=lambda s: (s.tensor, _cuts_tiles(s, axis_sizes), s.data if shard_weights else s.fsdp))
+    if matching := [shape for shape in valid if fixed.items() <= shape._asdict().items()]:
+        return matching
     cause = _misfit(MeshShape(*(fixed.get(axis, 1) for axis in MESH_AXES)), axis_sizes)
+    if not cause and slices > 1:
+        cause = (
+            f"only data may cross the {slices} slices, so it must be a multiple of {slices}, and the axes must "
+            f"multiply to {device_count} devices"
+        )
     asked = ",".join(f"{axis}={size}" for axis, size in fixed.items())
     raise InputError(
         f"The mesh {asked} cannot be used: {cause or f'its axes must multiply to the {device_count} device(s) here'}. "
@@ -61,8 +79,13 @@ def choose_mesh_shape(
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
-    """Lays the devices out to suit their links."""
-    return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3, devices=devices)
+    """Lays the devices out to suit their links. Those between slices are slow, and carry `data` alone."""
+    if (slices := slice_count(devices)) > 1:
+        within = shape._replace(data=shape.data // slices)
+        grid = mesh_utils.create_hybrid_device_mesh(within, (slices, 1, 1), devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, (AxisType.Auto,) * 3)
 
 
 def mesh_shape(mesh: Mesh) -> MeshShape:
@@ -136,6 +159,10 @@ def _shapes_of(device_count: int) -> list[MeshShape]:
         for tensor, fsdp in itertools.product(divisors, repeat=2)
         if device_count % (fsdp * tensor) == 0
     ]
+
+
+def _cuts_tiles(shape: MeshShape, axis_sizes: Mapping[str, Iterable[int]]) -> bool:
+    return shape.fsdp > 1 and any(width % (shape.fsdp * _TILE_ROWS) for width in axis_sizes.get("embed", ()))
 
 
 def _misfit(shape: MeshShape, axis_sizes: Mapping[str, Iterable[int]]) -> str | None:

@@ -1,4 +1,8 @@
 import re
+import socket
+import subprocess
+import sys
+import types
 
 import jax
 import numpy as np
@@ -72,26 +76,95 @@ def test_each_device_does_its_share_of_the_work(small_model):
     [
         ({}, 8, 39e6, (8, 1, 1)),
         ({}, 8, 1.5e9, (1, 8, 1)),
-        ({}, 256, 1.5e9, (2, 128, 1)),
+        ({}, 256, 1.5e9, (16, 16, 1)),
+        ({"data": 2}, 256, 1.5e9, (2, 128, 1)),
         ({}, 5, 1.5e9, (5, 1, 1)),
         ({"tensor": 2}, 8, 39e6, (4, 1, 2)),
         ({"data": 2, "fsdp": 2}, 8, 39e6, (2, 2, 2)),
     ],
 )
 def test_free_axes_are_chosen(wanted, devices, parameters, expected):
-    assert partitioning.choose_mesh_shape(settings.Mesh(**wanted), devices, TINY_AXES, parameters) == expected
+    assert partitioning.mesh_shapes(settings.Mesh(**wanted), devices, TINY_AXES, parameters)[0] == expected
 
 
 @pytest.mark.parametrize(("wanted", "cause"), [({"tensor": 4}, r"'heads' \(6\)"), ({"data": 3}, "the 8 device")])
 def test_a_mesh_that_does_not_divide_is_refused_with_those_that_do(wanted, cause):
     with pytest.raises(InputError, match=cause) as refusal:
-        partitioning.choose_mesh_shape(settings.Mesh(**wanted), 8, TINY_AXES, 1)
+        partitioning.mesh_shapes(settings.Mesh(**wanted), 8, TINY_AXES, 1)
     offers = re.findall(r"data=(\d+),fsdp=(\d+),tensor=(\d+)", str(refusal.value))
     assert len(offers) == 7
     for offer in offers:
-        partitioning.choose_mesh_shape(settings.Mesh(*map(int, offer)), jax.device_count(), TINY_AXES, 1)
+        partitioning.mesh_shapes(settings.Mesh(*map(int, offer)), jax.device_count(), TINY_AXES, 1)
 
 
 def test_a_batch_that_does_not_divide_is_refused_with_sizes_that_do():
     with pytest.raises(InputError, match="such as 8 or 16"):
         partitioning.check_batch_size("size", 12, mesh_of(2, 2, 2), micro_batches=2)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "parameters", "expected"),
+    [
+        ({}, 1.5e9, (2, 16, 1)),
+        ({}, 39e6, (32, 1, 1)),
+        ({"tensor": 2}, 1.5e9, (2, 8, 2)),
+        ({"fsdp": 4}, 1.5e9, (8, 4, 1)),
+    ],
+)
+def test_two_slices_are_joined_by_data(wanted, parameters, expected):
+    assert partitioning.mesh_shapes(settings.Mesh(**wanted), 32, TINY_AXES, parameters, slices=2)[0] == expected
+
+
+@pytest.mark.parametrize("wanted", [{"data": 1}, {"fsdp": 32}, {"fsdp": 16, "tensor": 2}], ids=str)
+def test_another_axis_across_slices_is_refused_with_meshes_that_work(wanted):
+    with pytest.raises(InputError, match="only data may cross the 2 slices") as refusal:
+        partitioning.mesh_shapes(settings.Mesh(**wanted), 32, TINY_AXES, 1.5e9, slices=2)
+    offers = re.findall(r"data=(\d+),fsdp=(\d+),tensor=(\d+)", str(refusal.value))
+    assert offers[0] == ("2", "16", "1")
+    assert all(int(data) % 2 == 0 for data, _, _ in offers)
+
+
+@pytest.mark.parametrize(("platform", "slices"), [("tpu", 2), ("gpu", 1), ("cpu", 1)])
+def test_only_tpus_have_slices(platform, slices):
+    devices = [types.SimpleNamespace(platform=platform, slice_index=index // 2) for index in range(4)]
+    assert partitioning.slice_count(devices) == slices
+
+
+HOST = """
+import sys
+import jax, numpy as np
+from spmd_asr import partitioning
+
+jax.config.update("jax_num_cpu_devices", 2)
+address, process = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+whole = np.arange(16, dtype=np.int32).reshape(8, 2)
+meshes = [partitioning.make_mesh(partitioning.MeshShape(*shape), jax.devices()) for shape in [(1, 4, 1), (1, 1, 4)]]
+# As on a torus, where neighbours along an axis may belong to different hosts.
+for order, shape in [([0, 2, 1, 3], (1, 2, 2)), ([0, 2, 3, 1], (1, 4, 1))]:
+    meshes.append(jax.sharding.Mesh(np.array(jax.devices())[order].reshape(shape), partitioning.MESH_AXES))
+for mesh in meshes:
+    rows = partitioning.local_rows(mesh, 8)
+    batch = partitioning.global_batch(mesh, 8, {"x": whole[rows]})["x"]
+    for shard in batch.addressable_shards:
+        np.testing.assert_array_equal(shard.data, whole[shard.index])
+    print("rows", *rows)
+"""
+
+
+def test_each_host_supplies_the_rows_that_its_devices_hold_whichever_axis_spans_hosts():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = [
+        subprocess.Popen([sys.executable, "-c", HOST, address, str(process)], stdout=subprocess.PIPE, text=True)
+        for process in range(2)
+    ]
+    try:
+        held = [re.findall(r"rows ([\d ]+)", host.communicate(timeout=120)[0]) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    every = "0 1 2 3 4 5 6 7"
+    assert held == [["0 1 2 3", every, every, "0 1 6 7"], ["4 5 6 7", every, every, "2 3 4 5"]]

@@ -12,14 +12,11 @@ from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.models.dropout import Keys
 from spmd_asr.models.files import ModelFiles
 from spmd_asr.models.parameters import ParameterSpec, Params, Shapes
+from spmd_asr.models.stack import Execution
 
 
-class Family(Protocol):
-    @property
-    def files(self) -> ModelFiles: ...
-
-    @property
-    def rows(self) -> RowFormat: ...
+class Objective(Protocol):
+    """What the training step needs. It follows from a config alone, without tokenizer, weights or data."""
 
     @property
     def parameters(self) -> Mapping[str, ParameterSpec]: ...
@@ -32,16 +29,36 @@ class Family(Protocol):
     @property
     def dtype(self) -> str: ...
 
-    def training_flops(self, bucket: int) -> int:
-        """The model's operations for one row, forward and backward, without any recomputation."""
+    @property
+    def execution(self) -> Execution:
+        """The settings that were `auto`, resolved for the device."""
         ...
 
-    def initial_params(self, shapes: Shapes, seed: int) -> Params:
-        """The pretrained or random weights, sharded as `shapes` say."""
+    @property
+    def largest_bucket(self) -> int: ...
+
+    def row_shapes(self, bucket: int) -> Shapes:
+        """The arrays of one training row."""
+        ...
+
+    def training_flops(self, bucket: int) -> int:
+        """The model's operations for one row, forward and backward, without recomputation or unused gradients."""
         ...
 
     def loss_sum(self, params: Params, batch: Batch, keys: Keys | None) -> jax.Array:
         """The training loss, summed over the batch's `loss_count` terms."""
+        ...
+
+
+class Family(Objective, Protocol):
+    @property
+    def files(self) -> ModelFiles: ...
+
+    @property
+    def rows(self) -> RowFormat: ...
+
+    def initial_params(self, shapes: Shapes, seed: int) -> Params:
+        """The pretrained or random weights, sharded as `shapes` say."""
         ...
 
     def predict(self, params: Params, batch: Batch, max_new_tokens: int | None) -> tuple[jax.Array, jax.Array]:

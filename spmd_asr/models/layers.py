@@ -73,16 +73,20 @@ class Table(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, width: int, heads: int, dropout_rate: float, init: Initializer) -> None:
+    def __init__(
+        self, width: int, heads: int, dropout_rate: float, kernel: attention.Kernel, init: Initializer
+    ) -> None:
         self.q_proj = Linear((width, width), ("embed", "heads"), init)
         self.k_proj = Linear((width, width), ("embed", "heads"), init, bias=False)
         self.v_proj = Linear((width, width), ("embed", "heads"), init)
         self.out_proj = Linear((width, width), ("heads", "embed"), init)
-        self.heads, self.dropout_rate = heads, dropout_rate
+        self.heads, self.dropout_rate, self.kernel = heads, dropout_rate, kernel
 
     def __call__(self, x: jax.Array, memory: jax.Array, keys: Keys | None, *, causal: bool = False) -> jax.Array:
         key, value = self.keys_and_values(memory)
-        mixed = attention.attend(self._query(x), key, value, causal=causal, dropout_rate=self.dropout_rate, keys=keys)
+        mixed = attention.attend(
+            self._query(x), key, value, causal=causal, dropout_rate=self.dropout_rate, keys=keys, kernel=self.kernel
+        )
         return self._output(mixed)
 
     def keys_and_values(self, memory: jax.Array) -> KeysAndValues:

@@ -15,10 +15,9 @@ from spmd_asr.models.dropout import Keys, fold, layer_drop
 Layer = TypeVar("Layer", bound=nnx.Module)
 
 _policies = jax.checkpoint_policies
-_keep_attention = _policies.save_only_these_names(attention.RESIDUAL_NAME)
 REMAT_POLICIES: dict[str, Callable[..., Any]] = {
-    "matmuls": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, _keep_attention),
-    "attention": _keep_attention,
+    "matmuls": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, attention.keeps_results),
+    "attention": attention.keeps_results,
     "full": _policies.nothing_saveable,
 }
 
@@ -30,6 +29,7 @@ class Execution:
     dtype: str = "float32"
     remat: str = "none"
     scan_layers: bool = True
+    attention_kernel: attention.Kernel = "xla"
 
 
 def stack_layers(make_layer: Callable[[jax.Array], Layer], count: int, key: jax.Array) -> Layer:

@@ -43,6 +43,9 @@ class Model(Group):
     """What a layer keeps for the backward pass: everything (`none`), the results of projections and attention
     (`matmuls`), those of attention alone (`attention`), or only its input (`full`). `auto` is `none` up to
     whisper-base's size and `attention` above."""
+    attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
+    """The attention kernel. `auto` is `splash` on TPUs and `cudnn` on NVIDIA GPUs; elsewhere, and with a warning where
+    those cannot serve, it is `xla`. A kernel that is named here and cannot serve is refused."""
     scan_layers: bool = True
     """Compile one layer and loop over it. False unrolls the loop. Checkpoints are the same either way."""
     freeze: tuple[Literal["encoder", "convolutions", "decoder", "token_embedding", "decoder_positions"], ...] = ()

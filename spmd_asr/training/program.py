@@ -6,14 +6,14 @@ import jax
 from jax.sharding import Mesh
 
 from spmd_asr import partitioning, settings
-from spmd_asr.families.family import Family
+from spmd_asr.families.family import Objective
 from spmd_asr.training.optimizer import make_optimizer, make_schedule
 from spmd_asr.training.state import abstract_state
 from spmd_asr.training.step import make_train_step
 
 
 class Program:
-    def __init__(self, family: Family, mesh: Mesh, optimizer: settings.Optimizer, micro_batches: int) -> None:
+    def __init__(self, family: Objective, mesh: Mesh, optimizer: settings.Optimizer, micro_batches: int) -> None:
         self._family, self._settings, self._micro_batches = family, optimizer, micro_batches
         self.optimizer = make_optimizer(optimizer, family.parameters)
         self.abstract = abstract_state(family.parameters, self.optimizer, mesh)
@@ -30,10 +30,17 @@ class Program:
         )
 
 
-def mesh_for(family: Family, wanted: settings.Mesh, devices: Sequence[jax.Device]) -> Mesh:
+def mesh_shapes_for(
+    family: Objective, wanted: settings.Mesh, devices: Sequence[jax.Device]
+) -> list[partitioning.MeshShape]:
+    """Best first."""
     parameter_count = sum(spec.size for spec in family.parameters.values())
-    shape = partitioning.choose_mesh_shape(wanted, len(devices), family.axis_sizes, parameter_count)
-    return partitioning.make_mesh(shape, devices)
+    slices = partitioning.slice_count(devices)
+    return partitioning.mesh_shapes(wanted, len(devices), family.axis_sizes, parameter_count, slices)
+
+
+def mesh_for(family: Objective, wanted: settings.Mesh, devices: Sequence[jax.Device]) -> Mesh:
+    return partitioning.make_mesh(mesh_shapes_for(family, wanted, devices)[0], devices)
 
 
 def global_batch_size(run: settings.Run, mesh: Mesh, stored: int | None = None) -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from spmd_asr import partitioning
-from spmd_asr.families.family import Family
+from spmd_asr.families.family import Objective
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models.dropout import Keys
 from spmd_asr.models.parameters import Params
@@ -41,7 +41,7 @@ class StepReport(NamedTuple):
 
 
 def make_train_step(
-    family: Family,
+    family: Objective,
     optimizer: OptimizerAt,
     schedule: Schedule,
     abstract: TrainState,
@@ -87,7 +87,7 @@ def make_train_step(
 
 
 def _accumulate(
-    family: Family, params: Params, batch: Batch, key: jax.Array, weight: jax.Array, micro_batches: int
+    family: Objective, params: Params, batch: Batch, key: jax.Array, weight: jax.Array, micro_batches: int
 ) -> tuple[jax.Array, Params]:
     """The summed loss, and the gradient of `weight` times it."""
     trainable = trainable_params(params, family.parameters)

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from spmd_asr import settings
+from spmd_asr import hardware, settings
 from spmd_asr.errors import InputError, did_you_mean
+from spmd_asr.models.attention.choice import choose_kernel
 from spmd_asr.models.files import CONFIG, PREPROCESSOR_CONFIG, ModelFiles
 from spmd_asr.models.stack import Execution
 from spmd_asr.models.whisper.architecture import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, Architecture
@@ -39,10 +40,13 @@ def architecture(files: ModelFiles, model: settings.Model) -> Architecture:
     return arch
 
 
-def execution(arch: Architecture, model: settings.Model) -> Execution:
+def execution(arch: Architecture, model: settings.Model, device: jax.Device) -> Execution:
     small = arch.encoder_layers * arch.d_model <= _LARGEST_WITHOUT_REMAT
     remat = model.remat if model.remat != "auto" else "none" if small else "attention"
-    return Execution(model.dtype if model.dtype != "auto" else _fastest_safe_dtype(), remat, model.scan_layers)
+    dtype = model.dtype if model.dtype != "auto" else "bfloat16" if hardware.has_bfloat16(device) else "float32"
+    depths = [arch.d_model // heads for heads in arch.axis_sizes["heads"]]
+    kernel = choose_kernel(model.attention, device, dtype, depths, arch.attention_dropout)
+    return Execution(dtype, remat, model.scan_layers, kernel)
 
 
 def trainable(model: settings.Model) -> Callable[[str], bool]:
@@ -71,10 +75,3 @@ def _check_features(files: ModelFiles, arch: Architecture, model: settings.Model
                 f"{files.paths[PREPROCESSOR_CONFIG]} has {key} = {stored[key]}, but the model needs {value}. "
                 "Set Model.feature_extractor to a model with the same features."
             )
-
-
-def _fastest_safe_dtype() -> str:
-    device = jax.devices()[0]
-    # NVIDIA GPUs have bfloat16 from compute capability 8.0 on.
-    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return "bfloat16" if device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8) else "float32"

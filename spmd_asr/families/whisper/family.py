@@ -1,6 +1,5 @@
 """Whisper as the trainer sees it."""
 
-import functools
 from pathlib import Path
 
 import jax
@@ -8,37 +7,27 @@ import numpy as np
 
 from spmd_asr import settings
 from spmd_asr.decoding.greedy import TokenRules, greedy_search
-from spmd_asr.errors import InputError
 from spmd_asr.families.whisper import config
 from spmd_asr.families.whisper.export import SUPPRESSION_LISTS, write_configs
-from spmd_asr.families.whisper.loss import next_token_loss
+from spmd_asr.families.whisper.objective import WhisperObjective
 from spmd_asr.families.whisper.rows import WhisperRows, spoken_text
 from spmd_asr.families.whisper.vocabulary import Vocabulary
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models import files as model_files
-from spmd_asr.models.dropout import Keys
-from spmd_asr.models.parameters import Blueprint, Params, Shapes
+from spmd_asr.models.parameters import Params, Shapes
 from spmd_asr.models.whisper import weights
 from spmd_asr.models.whisper.features import log_mel
-from spmd_asr.models.whisper.network import CachedDecoder, Whisper
+from spmd_asr.models.whisper.network import CachedDecoder
 
 
-class WhisperFamily:
-    def __init__(self, files: model_files.ModelFiles, model: settings.Model, targets: settings.Targets) -> None:
-        self.files, self._model, self._label_smoothing = files, model, targets.label_smoothing
-        self.arch = config.architecture(files, model)
+class WhisperFamily(WhisperObjective):
+    def __init__(
+        self, files: model_files.ModelFiles, model: settings.Model, targets: settings.Targets, device: jax.Device
+    ) -> None:
+        super().__init__(files, model, targets, device)
+        self.files, self._model = files, model
         self.vocabulary = Vocabulary(files, self.arch.vocab_size)
         self.rows = WhisperRows(self.vocabulary, self.arch, targets)
-        execution = config.execution(self.arch, model)
-        network = model.network or Whisper
-        unbound = getattr(network, "func", network)
-        if not (isinstance(unbound, type) and issubclass(unbound, Whisper)):
-            raise InputError(f"Model.network must be a subclass of {Whisper.__module__}.Whisper.")
-        self.blueprint = Blueprint(functools.partial(network, self.arch, execution), config.trainable(model))
-        self.parameters, self.axis_sizes, self.dtype = self.blueprint.specs, self.arch.axis_sizes, execution.dtype
-
-    def training_flops(self, bucket: int) -> int:
-        return 3 * self.arch.forward_flops(bucket)
 
     def initial_params(self, shapes: Shapes, seed: int) -> Params:
         if self._model.from_scratch:
@@ -46,11 +35,6 @@ class WhisperFamily:
             return dict(jax.jit(self.blueprint.initialize, out_shardings=shardings)(jax.random.key(seed)))
         paths = model_files.find_weights(self._model)
         return weights.read_weights(paths, self.parameters, shapes, self.arch.vocab_size)
-
-    def loss_sum(self, params: Params, batch: Batch, keys: Keys | None) -> jax.Array:
-        network = self.blueprint.bind(params)
-        encoded = network.encode(log_mel(batch["audio"], self.arch.num_mel_bins), keys)
-        return self._row_losses(network.decode(batch["tokens"], encoded, keys), batch, self._label_smoothing).sum()
 
     def predict(self, params: Params, batch: Batch, max_new_tokens: int | None) -> tuple[jax.Array, jax.Array]:
         network, prefix = self.blueprint.bind(params), batch["prefix"]
@@ -75,9 +59,6 @@ class WhisperFamily:
 
     def write_weights(self, folder: Path, params: Params) -> None:
         weights.write_weights(folder / model_files.WEIGHTS, params, self.parameters, self.arch.vocab_size)
-
-    def _row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
-        return next_token_loss(logits, batch["tokens"], batch["loss_count"], self.arch.vocab_size, label_smoothing)
 
     def _token_rules(self) -> TokenRules:
         """Text and the end token, less the checkpoint's suppression lists."""

@@ -68,13 +68,3 @@ class Architecture(Group):
             "mlp": (self.encoder_ffn_dim, self.decoder_ffn_dim, self.d_model),
             "vocab": (self.padded_vocab_size,),
         }
-
-    def forward_flops(self, tokens: int) -> int:
-        """Operations in the matrix products of one row. By formula, as XLA counts a scanned layer only once."""
-        width, frames = self.d_model, self.max_source_positions
-        convolutions = 3 * frames * width * (2 * self.num_mel_bins + width)
-        encoder_layer = frames * width * (4 * width + 2 * self.encoder_ffn_dim + 2 * frames)
-        decoder_layer = tokens * width * (6 * width + 2 * self.decoder_ffn_dim + 2 * tokens + 2 * frames)
-        cross_projections = 2 * frames * width**2
-        layers = self.encoder_layers * encoder_layer + self.decoder_layers * (decoder_layer + cross_projections)
-        return 2 * (convolutions + layers + tokens * width * self.vocab_size)

@@ -29,10 +29,10 @@ from spmd_asr.partitioning import constrain
 class Layer(nnx.Module):
     """What encoder and decoder layers share: self-attention and a feed-forward block, each normalised before."""
 
-    def __init__(self, arch: Architecture, heads: int, units: int, init: Initializer) -> None:
+    def __init__(self, arch: Architecture, execution: Execution, heads: int, units: int, init: Initializer) -> None:
         self.arch = arch
         self.self_attn_layer_norm = LayerNorm(arch.d_model)
-        self.self_attn = Attention(arch.d_model, heads, arch.attention_dropout, init)
+        self.self_attn = Attention(arch.d_model, heads, arch.attention_dropout, execution.attention_kernel, init)
         self.final_layer_norm = LayerNorm(arch.d_model)
         self.fc1 = Linear((arch.d_model, units), ("embed", "mlp"), init)
         self.fc2 = Linear((units, arch.d_model), ("mlp", "embed"), init)
@@ -49,19 +49,20 @@ class Layer(nnx.Module):
 
 
 class EncoderLayer(Layer):
-    def __init__(self, arch: Architecture, key: jax.Array) -> None:
-        super().__init__(arch, arch.encoder_attention_heads, arch.encoder_ffn_dim, Initializer(key, arch.init_std))
+    def __init__(self, arch: Architecture, execution: Execution, key: jax.Array) -> None:
+        init = Initializer(key, arch.init_std)
+        super().__init__(arch, execution, arch.encoder_attention_heads, arch.encoder_ffn_dim, init)
 
     def __call__(self, x: jax.Array, keys: Keys | None) -> jax.Array:
         return self.feed_forward(self.attend_to_self(x, keys, causal=False), keys)
 
 
 class DecoderLayer(Layer):
-    def __init__(self, arch: Architecture, key: jax.Array) -> None:
-        init = Initializer(key, arch.init_std)
-        super().__init__(arch, arch.decoder_attention_heads, arch.decoder_ffn_dim, init)
+    def __init__(self, arch: Architecture, execution: Execution, key: jax.Array) -> None:
+        init, heads = Initializer(key, arch.init_std), arch.decoder_attention_heads
+        super().__init__(arch, execution, heads, arch.decoder_ffn_dim, init)
         self.encoder_attn_layer_norm = LayerNorm(arch.d_model)
-        self.encoder_attn = Attention(arch.d_model, arch.decoder_attention_heads, arch.attention_dropout, init)
+        self.encoder_attn = Attention(arch.d_model, heads, arch.attention_dropout, execution.attention_kernel, init)
 
     def __call__(self, x: jax.Array, encoded: jax.Array, keys: Keys | None) -> jax.Array:
         x = self.attend_to_self(x, keys, causal=True)
@@ -90,7 +91,7 @@ class Encoder(nnx.Module):
         self.conv1 = Convolution((3, arch.num_mel_bins, width), (None, None, "embed"), init, stride=1)
         self.conv2 = Convolution((3, width, width), (None, "mlp", "embed"), init, stride=2)
         self.embed_positions = Table(parameter(_sinusoids(arch.max_source_positions, width), (None, "embed")))
-        self.layers = stack_layers(functools.partial(EncoderLayer, arch), arch.encoder_layers, layers_key)
+        self.layers = stack_layers(functools.partial(EncoderLayer, arch, execution), arch.encoder_layers, layers_key)
         self.layer_norm = LayerNorm(width)
 
     def __call__(self, features: jax.Array, keys: Keys | None) -> jax.Array:
@@ -113,7 +114,7 @@ class Decoder(nnx.Module):
         self.arch, self.execution = arch, execution
         self.embed_tokens = Table(init((arch.padded_vocab_size, width), ("vocab", "embed")))
         self.embed_positions = Table(init((arch.max_target_positions, width), (None, "embed")))
-        self.layers = stack_layers(functools.partial(DecoderLayer, arch), arch.decoder_layers, layers_key)
+        self.layers = stack_layers(functools.partial(DecoderLayer, arch, execution), arch.decoder_layers, layers_key)
         self.layer_norm = LayerNorm(width)
         self.proj_out = (
             None if arch.tie_word_embeddings else Table(init((arch.padded_vocab_size, width), ("vocab", "embed")))

@@ -1,4 +1,4 @@
-"""Attention that holds the scores of one head at a time, and recomputes them for the backward pass."""
+"""Attention in plain JAX. It holds the scores of one head at a time, and recomputes them for the backward pass."""
 
 import functools
 from collections.abc import Callable
@@ -8,24 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from spmd_asr import partitioning
-from spmd_asr.models.dropout import Keys
-
-RESIDUAL_NAME = "attention"
-"""Rematerialisation policies keep attention's results by this name."""
+_RESULT = "xla_attention"
+keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, *, causal: bool, dropout_rate: float, keys: Keys | None
+    query: jax.Array, key: jax.Array, value: jax.Array, head_keys: jax.Array | None, *, causal: bool, rate: float
 ) -> jax.Array:
-    """Softmax attention on [batch, heads, length, depth] arrays. `query` is already scaled."""
-    head_keys = None
-    if keys is not None and dropout_rate > 0:
-        head_keys = jax.vmap(lambda row_key: jax.random.split(row_key, query.shape[1]))(keys.rows)
-    kernel = functools.partial(_attention, causal, dropout_rate)
-    return partitioning.per_shard(kernel, ("batch", "heads"))(query, key, value, head_keys)
+    """`head_keys` are [batch, heads] keys for dropout at `rate`, or None for no dropout."""
+    return _attention(causal, rate, query, key, value, head_keys)
 
 
 def attend_cached(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array | None) -> jax.Array:
@@ -52,7 +45,7 @@ def _forward(
         output = _product("qk,kd->qd", _drop(weights, rate, head_key).astype(v.dtype), v) / total
         return output.astype(v.dtype), (peak + jnp.log(total))[:, 0]
 
-    output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, head_keys), RESIDUAL_NAME)
+    output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, head_keys), _RESULT)
     return output, (query, key, value, head_keys, output, log_total)
 
 

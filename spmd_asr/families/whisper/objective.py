@@ -1,0 +1,50 @@
+"""Whisper's parameters and training loss, from its config alone."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from spmd_asr import settings
+from spmd_asr.errors import InputError
+from spmd_asr.families.whisper import config
+from spmd_asr.families.whisper.loss import next_token_loss
+from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.models.dropout import Keys
+from spmd_asr.models.files import ModelFiles
+from spmd_asr.models.parameters import Blueprint, Params, Shapes
+from spmd_asr.models.whisper.features import log_mel
+from spmd_asr.models.whisper.flops import training_flops
+from spmd_asr.models.whisper.network import Whisper
+
+
+class WhisperObjective:
+    def __init__(self, files: ModelFiles, model: settings.Model, targets: settings.Targets, device: jax.Device) -> None:
+        self.arch, self._label_smoothing = config.architecture(files, model), targets.label_smoothing
+        self.execution = config.execution(self.arch, model, device)
+        network = model.network or Whisper
+        unbound = getattr(network, "func", network)
+        if not (isinstance(unbound, type) and issubclass(unbound, Whisper)):
+            raise InputError(f"Model.network must be a subclass of {Whisper.__module__}.Whisper.")
+        self.blueprint = Blueprint(functools.partial(network, self.arch, self.execution), config.trainable(model))
+        self.parameters, self.axis_sizes, self.dtype = self.blueprint.specs, self.arch.axis_sizes, self.execution.dtype
+        self.largest_bucket = self.arch.max_target_positions
+
+    def row_shapes(self, bucket: int) -> Shapes:
+        return {
+            "audio": jax.ShapeDtypeStruct((self.arch.window_samples,), jnp.float32),
+            "tokens": jax.ShapeDtypeStruct((bucket,), jnp.int32),
+            "loss_count": jax.ShapeDtypeStruct((), jnp.int32),
+        }
+
+    def training_flops(self, bucket: int) -> int:
+        trained = [name for name, spec in self.parameters.items() if spec.trainable]
+        return training_flops(self.arch, bucket, lambda prefix: any(name.startswith(prefix) for name in trained))
+
+    def loss_sum(self, params: Params, batch: Batch, keys: Keys | None) -> jax.Array:
+        network = self.blueprint.bind(params)
+        encoded = network.encode(log_mel(batch["audio"], self.arch.num_mel_bins), keys)
+        return self._row_losses(network.decode(batch["tokens"], encoded, keys), batch, self._label_smoothing).sum()
+
+    def _row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
+        return next_token_loss(logits, batch["tokens"], batch["loss_count"], self.arch.vocab_size, label_smoothing)

@@ -1,0 +1,42 @@
+"""Attention, by the kernel that suits the device. Each kernel runs on a device's own rows and heads."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from spmd_asr import partitioning
+from spmd_asr.models.attention import cudnn, splash, xla
+from spmd_asr.models.attention.choice import Kernel
+from spmd_asr.models.attention.xla import attend_cached
+from spmd_asr.models.dropout import Keys
+
+__all__ = ["Kernel", "attend", "attend_cached", "keeps_results"]
+
+_FUSED: dict[str, Callable[..., jax.Array]] = {"splash": splash.attend, "cudnn": cudnn.attend}
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    causal: bool,
+    dropout_rate: float,
+    keys: Keys | None,
+    kernel: Kernel = "xla",
+) -> jax.Array:
+    """Softmax attention on [batch, heads, length, depth] arrays. `query` is already scaled."""
+    per_shard = functools.partial(partitioning.per_shard, axes=("batch", "heads"))
+    head_keys = None
+    if keys is not None and dropout_rate > 0:
+        head_keys = jax.vmap(lambda row_key: jax.random.split(row_key, query.shape[1]))(keys.rows)
+    elif kernel in _FUSED:
+        return per_shard(functools.partial(_FUSED[kernel], causal=causal))(query, key, value)
+    return per_shard(functools.partial(xla.attend, causal=causal, rate=dropout_rate))(query, key, value, head_keys)
+
+
+def keeps_results(*operation: Any, **parameters: Any) -> bool:
+    """The rematerialisation policy under which no kernel runs forward twice."""
+    return any(kernel.keeps_results(*operation, **parameters) for kernel in (xla, splash, cudnn))

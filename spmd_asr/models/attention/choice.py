@@ -1,0 +1,56 @@
+"""Which attention kernel serves a model on a device."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+
+from spmd_asr import hardware
+from spmd_asr.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Kernel = Literal["xla", "splash", "cudnn"]
+
+_FASTEST: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
+_DEEPEST_CUDNN_HEAD = 128
+
+
+def choose_kernel(
+    wanted: Kernel | Literal["auto"], device: jax.Device, dtype: str, depths: Sequence[int], dropout_rate: float
+) -> Kernel:
+    """`depths` are the sizes of the model's heads."""
+    kernel = _FASTEST.get(device.platform, "xla") if wanted == "auto" else wanted
+    obstacle = _obstacle(kernel, device, dtype, depths, dropout_rate)
+    if obstacle is None:
+        return kernel
+    if wanted != "auto":
+        raise InputError(f"Model.attention is {wanted!r}, but that kernel {obstacle}. Set Model.attention = 'auto'.")
+    _warn_once(f"Attention falls back to the 'xla' kernel, because {kernel!r} {obstacle}.")
+    return "xla"
+
+
+def _obstacle(kernel: Kernel, device: jax.Device, dtype: str, depths: Sequence[int], dropout_rate: float) -> str | None:
+    if kernel == "splash":
+        if device.platform == "gpu":
+            return "needs a TPU"
+        if dtype == "float16":
+            return "has no float16 (Model.dtype)"
+    if kernel == "cudnn":
+        if not hardware.is_ampere_or_later(device):
+            return f"needs an NVIDIA GPU of compute capability 8.0 or more, not {device.device_kind}"
+        if dtype == "float32":
+            return "has no float32 (Model.dtype)"
+        if any(depth % 8 or depth > _DEEPEST_CUDNN_HEAD for depth in depths):
+            return f"needs heads whose size is a multiple of 8, up to {_DEEPEST_CUDNN_HEAD}"
+    # cuDNN has a dropout of its own, but its masks would not follow from the seed, the step and the row.
+    if kernel != "xla" and dropout_rate > 0:
+        return "cannot apply Model.attention_dropout"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,61 @@
+"""Splash attention, the Pallas flash kernel for TPUs. On a CPU it is interpreted, which only suits tests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_RESULT = "splash_attention"
+keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
+
+_LANES = 128  # lengths and blocks are multiples of this
+_LARGEST_TILE = 512  # of the scores, on each side
+_MOST_KEYS_HELD = 2048  # in a core's fast memory
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, *, causal: bool) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import, and for TPUs alone
+
+    heads, real_queries, real_keys = *query.shape[1:3], key.shape[2]
+    query, key, value = map(_pad, (query, key, value))
+    queries, keys = query.shape[2], key.shape[2]
+    query_block, keys_held = _block(queries, _LARGEST_TILE), _block(keys, _MOST_KEYS_HELD)
+    key_block = _block(keys_held, _LARGEST_TILE)
+    blocks = splash.BlockSizes(
+        block_q=query_block,
+        block_kv=keys_held,
+        block_kv_compute=key_block,
+        block_q_dkv=query_block,
+        block_kv_dkv=keys_held,
+        block_kv_dkv_compute=key_block,
+        # One backward kernel computes the scores once. It writes a copy of dq for each block of keys held: one here.
+        use_fused_bwd_kernel=True,
+    )
+    mask = (splash.CausalMask if causal else splash.FullMask)((queries, keys))
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads),
+        block_sizes=blocks,
+        residual_checkpoint_name=_RESULT,
+        interpret=_platform() == "cpu",
+    )
+    # Padded keys are a segment of their own. Padded queries see the real keys, so that no softmax is empty.
+    segments = None
+    if keys > real_keys and not (causal and real_queries <= real_keys):
+        segments = splash.SegmentIds(
+            jnp.zeros(queries, jnp.int32), jnp.asarray(np.arange(keys) >= real_keys, jnp.int32)
+        )
+    mixed: jax.Array = jax.vmap(lambda *row: kernel(*row, segments))(query, key, value)
+    return mixed[:, :, :real_queries]
+
+
+def _pad(array: jax.Array) -> jax.Array:
+    return jnp.pad(array, ((0, 0), (0, 0), (0, -array.shape[2] % _LANES), (0, 0)))
+
+
+def _block(length: int, most: int) -> int:
+    return max(size for size in range(_LANES, most + 1, _LANES) if length % size == 0)
+
+
+def _platform() -> str:
+    """Of the mesh, which is not this process's own when `plan` compiles."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return str(device.platform) if device else jax.default_backend()
