@@ -5,6 +5,7 @@ from pathlib import Path
 
 from spmd_asr.cli.bindings import load_settings, render_config
 from spmd_asr.cli.flags import flag_bindings
+from spmd_asr.cli.plan import plan
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import format_results
 from spmd_asr.settings import Settings, required
@@ -22,6 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
         files = ["recipes/demo.gin", *files]
         values |= {"Data.train": str(DEMO_CORPUS / "train.jsonl"), "Data.eval": str(DEMO_CORPUS / "test.jsonl")}
     settings = load_settings(files, arguments.gin_param, values)
+    if arguments.command == "plan":  # it joins no cluster, and starts no accelerator
+        plan(settings, arguments)
+        return
     match arguments.command:
         case "demo":
             _demo(settings)

@@ -54,6 +54,10 @@ _COMMANDS = {
         "--model --step --data --language --batch-size --mesh",
     ),
     "export": ("Write a checkpoint as a Hugging Face model folder.", "--workdir --step --mesh"),
+    "plan": (
+        "Compile the training step for a TPU pod, without the pod, and tell whether it fits.",
+        "--model --steps --batch-size --dropout --mesh",
+    ),
 }
 _REBOUND = {("evaluate", "--batch-size"): "Evaluation.batch_size"}
 
@@ -77,10 +81,21 @@ def make_parser() -> argparse.ArgumentParser:
             command.add_argument(flag, dest=binding, **shown)
         if name in ("evaluate", "export"):
             command.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="where to write")
+        if name == "plan":
+            _add_plan_flags(command)
         repeatable: dict[str, Any] = {"action": "append", "default": []}
         command.add_argument("--gin_file", metavar="FILE", help="a path or a shipped file; repeatable", **repeatable)
         command.add_argument("--gin_param", metavar="BINDING", help="'Name.field=value'; repeatable", **repeatable)
     return parser
+
+
+def _add_plan_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--tpu", required=True, metavar="NAME", help="a slice, such as v4-32 or v5e-256")
+    command.add_argument("--slices", type=int, default=1, metavar="N", help="how many such slices")
+    command.add_argument("--search", action="store_true", help="find a mesh, remat policy and batch size that fit")
+    command.add_argument("--mfu", type=float, default=0.4, help="the share of peak FLOP/s assumed; default 0.4")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument("--hlo", metavar="FILE", help="also write the compiled program, as text")
 
 
 def flag_bindings(arguments: Mapping[str, Any]) -> dict[str, Any]:
