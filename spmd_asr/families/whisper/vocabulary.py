@@ -21,7 +21,8 @@ class Vocabulary:
         definition = _tokenizer_definition(files)
         self._special = {token["content"]: token["id"] for token in definition["added_tokens"]}
         # Without its added tokens, the tokenizer reads a literal "<|endoftext|>" as the text that it is.
-        plain = definition | {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        bare: dict[str, Any] = {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        plain = definition | bare
         serialised = json.dumps(plain | {"model": definition["model"] | {"dropout": None}})
         self._tokenizer = tokenizers.Tokenizer.from_str(serialised)
 
