@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import importlib.metadata
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 from spmd_asr.errors import InputError

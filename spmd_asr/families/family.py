@@ -71,8 +71,8 @@ class Family(Objective, Protocol):
         """A transcript without the model's markup, for scoring."""
         ...
 
-    def write_configs(self, folder: Path, language: str | None) -> None:
-        """Configs and tokenizer as Transformers loads them. `language` becomes the model's default."""
+    def write_configs(self, folder: Path, language: str | None, task: str | None) -> None:
+        """Configs and tokenizer as Transformers loads them. `language` and `task` become its defaults."""
         ...
 
     def write_weights(self, folder: Path, params: Params) -> None: ...

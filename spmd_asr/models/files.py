@@ -45,11 +45,11 @@ class ModelFiles:
         """A JSON file's content; empty if the model has no such file."""
         return _read_json(self.paths[file]) if file in self.paths else {}
 
-    @property
-    def language(self) -> str | None:
-        """The language that the model decodes in when none is named."""
-        language = self.json(GENERATION_CONFIG).get("language")
-        return language if isinstance(language, str) else None
+    def with_own_defaults(self, targets: settings.Targets) -> settings.Targets:
+        """Fills in the language and task that the model decodes in when none is named."""
+        own = {key: value for key, value in self.json(GENERATION_CONFIG).items() if isinstance(value, str)}
+        defaults: dict[str, Any] = {name: getattr(targets, name) or own.get(name) for name in ("language", "task")}
+        return dataclasses.replace(targets, **defaults)
 
 
 def files_in(folder: storage.Location, name: str) -> ModelFiles:

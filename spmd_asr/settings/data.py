@@ -34,8 +34,8 @@ class Targets(Group):
 
     language: Text | None = None
     """The language of rows that name none: a code, an English name or a locale (`sv`, `Swedish`, `sv-SE`)."""
-    task: Literal["transcribe", "translate"] = "transcribe"
-    """The task of rows that name none."""
+    task: Literal["transcribe", "translate"] | None = None
+    """The task of rows that name none. None is `transcribe`, or in `evaluate` the task that the model was tuned for."""
     language_aliases: dict[Text, Text] = dataclasses.field(default_factory=dict)
     """Lends an existing token to a language that has none: `{'tw': 'sw'}`."""
     empty_text_is_silence: bool = False

@@ -1,6 +1,5 @@
 """The `evaluate` job."""
 
-import dataclasses
 import json
 
 import jax
@@ -25,7 +24,7 @@ def evaluate(settings: Settings, output: Location) -> Outcome:
     with cluster.together():
         _check_no_other_results(output / "results.json", manifest.stem)
         source = open_source(settings.model)
-        targets = dataclasses.replace(settings.targets, language=settings.targets.language or source.files.language)
+        targets = source.files.with_own_defaults(settings.targets)
         family = make_family(source.files, settings.model, targets)
         mesh = mesh_for(family, settings.mesh, jax.devices())
         index = load_index(manifest, family.rows, settings.data)

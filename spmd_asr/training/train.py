@@ -98,7 +98,8 @@ def _record(setup: Setup, step: int, render_config: Callable[[Settings], str]) -
     run = dataclasses.replace(settings.run, steps=setup.steps, epochs=None, batch_size=setup.plan.batch_size)
     workdir.write_config(render_config(dataclasses.replace(settings, run=run)))
     with tempfile.TemporaryDirectory() as folder:
-        family.write_configs(Path(folder), languages[0] if len(languages) == 1 else None)
+        tasks = setup.index.table["task"].unique().to_pylist()
+        family.write_configs(Path(folder), *(used[0] if len(used) == 1 else None for used in (languages, tasks)))
         write_card(Path(folder, CARD), derived_metadata(setup.source.files, languages), step=0, results={})
         storage.copy_files(Path(folder), workdir.model_files)
     for index in filter(None, (setup.index, setup.eval_index)):

@@ -81,7 +81,7 @@ def test_a_row_is_dropped_only_past_the_decoders_last_position(rows_for):
     assert (over.tokens, over.untrainable) == (449, whisper_rows.TOO_MANY_TOKENS)
 
 
-@pytest.mark.parametrize("name", ["sv", "Swedish", "sv-SE", "SV_se", " swedish "])
+@pytest.mark.parametrize("name", ["sv", "Swedish", "sv-SE", "SV_se", "swe", " swedish "])
 def test_codes_names_and_locales_mean_the_same(rows_for, name):
     assert rows_for().tokens([said("Hej", language=name)])[1] == SWEDISH
     assert rows_for(language=name).tokens([said("Hej")])[1] == SWEDISH

@@ -16,6 +16,16 @@ def run_tests_inside(file, folder, **variables):
     environment |= variables | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
     if sys.platform != "linux" or subprocess.run([*_ENTER, "true"], env=environment, capture_output=True).returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs `ip`, and `unshare` for this user")
-    command = [*_ENTER, sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", f"--basetemp={folder}", str(file)]
+    command = [
+        *_ENTER,
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+        f"--basetemp={folder}",
+        str(file),
+    ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

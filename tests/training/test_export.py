@@ -60,6 +60,7 @@ def base(tmp_path_factory):
 def workdir(base, train_command, tones, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
     options = ["--model", base, "--language", "tw", "Targets.language_aliases={'tw': 'sw'}", "--dropout", 0.1]
+    options += ["Targets.task='translate'"]
     options += ["--eval-data", tones / "test.jsonl", "Evaluation.every=2", "Evaluation.max_new_tokens=5"]
     assert main(train_command(workdir, *options, "--mesh", "data=1,fsdp=4,tensor=2", "Targets.buckets=(16,)")) == 0
     return workdir
@@ -136,7 +137,7 @@ def test_an_export_that_fails_leaves_nothing(cli, workdir, tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
-def test_the_export_is_scored_in_its_own_language_as_its_checkpoint_was(cli, workdir, tones, tmp_path):
+def test_the_export_is_scored_in_its_own_language_and_task_as_its_checkpoint_was(cli, workdir, tones, tmp_path):
     options = ["--data", tones / "test.jsonl", "--output", tmp_path, "--gin_param", "Evaluation.max_new_tokens=5"]
     cli("evaluate", "--model", workdir / "export", *options)
     results, during = (

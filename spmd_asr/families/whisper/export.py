@@ -23,6 +23,7 @@ def write_configs(
     vocabulary: Vocabulary,
     language_tokens: Mapping[str, int],
     language: str | None,
+    task: str | None,
 ) -> None:
     end = vocabulary.end
     ids = {"decoder_start_token_id": vocabulary.start, "bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
@@ -35,9 +36,11 @@ def write_configs(
     generation = _generation_config(files, arch, vocabulary) | ids
     if vocabulary.multilingual:
         generation["lang_to_id"] = {f"<|{code}|>": id_ for code, id_ in language_tokens.items()}
-        generation["task_to_id"] = {task: vocabulary.special(f"<|{task}|>") for task in TASKS}
+        generation["task_to_id"] = {name: vocabulary.special(f"<|{name}|>") for name in TASKS}
         if language:
             generation["language"] = f"<|{language}|>"
+        if task:
+            generation["task"] = task
     storage.write_json(folder / GENERATION_CONFIG, generation)
 
     features = {"feature_extractor_type": "WhisperFeatureExtractor", "processor_class": "WhisperProcessor"}

@@ -52,10 +52,10 @@ class WhisperFamily(WhisperObjective):
     def spoken_text(self, transcript: str) -> str:
         return spoken_text(transcript)
 
-    def write_configs(self, folder: Path, language: str | None) -> None:
+    def write_configs(self, folder: Path, language: str | None, task: str | None) -> None:
         # Without this run's dropout rates, which are no part of the model.
         arch = config.architecture(self.files, settings.Model(config_overrides=self._model.config_overrides))
-        write_configs(folder, self.files, arch, self.vocabulary, self.rows.languages.tokens, language)
+        write_configs(folder, self.files, arch, self.vocabulary, self.rows.languages.tokens, language, task)
 
     def write_weights(self, folder: Path, params: Params) -> None:
         weights.write_weights(folder / model_files.WEIGHTS, params, self.parameters, self.arch.vocab_size)

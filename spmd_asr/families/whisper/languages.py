@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+import langcodes
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from spmd_asr.errors import InputError, did_you_mean
 
@@ -12,10 +13,12 @@ _WHISPER_CODES = {"cmn": "zh", "fil": "tl", "iw": "he", "jv": "jw", "nb": "no"}
 
 
 def language_code(language: str) -> str:
-    """`sv`, `Swedish`, `sv-SE` and `<|sv|>` all give `sv`."""
+    """`sv`, `Swedish`, `sv-SE`, `swe` and `<|sv|>` all give `sv`."""
     name = language.strip().lower().removeprefix("<|").removesuffix("|>")
     code = TO_LANGUAGE_CODE.get(name) or re.split("[-_]", name)[0]
-    return str(_WHISPER_CODES.get(code, code))
+    standard = langcodes.standardize_tag(code, macro=True) if re.fullmatch("[a-z]{3}", code) else code
+    known = _WHISPER_CODES.get(standard, standard)
+    return str(known if known in LANGUAGES else code)
 
 
 class Languages:
@@ -48,7 +51,7 @@ class Languages:
             example = code if re.fullmatch("[a-z]{2,3}", code) else "tw"
             raise InputError(
                 f"This model has no token for the language {language!r}.{did_you_mean(language, names)} To train a new "
-                "language, name it by its ISO 639 code and lend it the token of a related one, as in "
-                f"--language {example} --gin_param \"Targets.language_aliases={{'{example}': 'sw'}}\"."
+                "language, name it by its ISO 639 code and lend it the token of a related one: "
+                f"--language {example} --gin_param \"Targets.language_aliases={{'{example}': 'CODE'}}\"."
             )
         return code

@@ -102,7 +102,7 @@ class WhisperRows:
         return ids
 
     def _language_and_task(self, language: str | None, task: str | None) -> tuple[str, str]:
-        language, task = language or self._targets.language, task or self._targets.task
+        language, task = language or self._targets.language, task or self._targets.task or TASKS[0]
         if task not in TASKS:
             raise InputError(f"The task {task!r} is unknown. Use {' or '.join(map(repr, TASKS))}.")
         if not self._vocabulary.multilingual:
