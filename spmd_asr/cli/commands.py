@@ -7,6 +7,7 @@ from pathlib import Path
 from spmd_asr import hardware, storage
 from spmd_asr.cli.bindings import common_to_all_hosts, load_settings, render_config
 from spmd_asr.cli.flags import flag_bindings
+from spmd_asr.cli.plan import plan
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import format_results
 from spmd_asr.settings import Settings, required
@@ -25,6 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
         files = ["recipes/demo.gin", *files]
         values |= {"Data.train": str(DEMO_CORPUS / "train.jsonl"), "Data.eval": str(DEMO_CORPUS / "test.jsonl")}
     settings = load_settings(files, arguments.gin_param, values)
+    if arguments.command == "plan":  # it joins no cluster, and starts no accelerator
+        plan(settings, arguments)
+        return
     hardware.apply_compiler_flags(settings.hardware)
     with cluster.joined(settings.cluster), storage.full_disk_explained():
         versions = {name: importlib.metadata.version(name) for name in ("spmd-asr", "jax")}
