@@ -1,0 +1,239 @@
+"""Ranges of bytes from a file on disk, in a bucket, on the Hub or on a web server. Network errors are retried."""
+
+import contextlib
+import errno
+import io
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple, TypeVar
+
+import fsspec
+import requests
+
+from spmd_asr import storage
+from spmd_asr.errors import InputError, causes
+from spmd_asr.storage import Location
+
+RETRY_WAITS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0, 60.0)  # seconds
+_TIMEOUT_SECONDS = 60
+_SCHEMES = ("gs://", "hf://", "https://", "http://")
+_FOLDED_SCHEME = re.compile("^(hf|https?):/(?!/)")
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+_HTTP_LIBRARIES = ("requests", "urllib3", "httpx", "httpcore")
+
+_Result = TypeVar("_Result")
+_log = logging.getLogger(__name__)
+_this_thread = threading.local()
+
+
+class Bytes(NamedTuple):
+    size: int
+    read: Callable[[int, int], bytes]  # (start, count); gives fewer only at the end
+    block: int  # how much is worth asking for at once
+
+    def span(self, start: int, size: int) -> "Bytes":
+        return Bytes(size, lambda at, count: self.read(start + at, max(0, min(count, size - at))), self.block)
+
+    def as_file(self, block: int | None = None) -> IO[bytes]:
+        return io.BufferedReader(_RawFile(self), block or self.block)
+
+
+def in_memory(data: bytes) -> Bytes:
+    return Bytes(len(data), lambda start, count: data[start : start + count], 2**16)
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith(_SCHEMES)
+
+
+def address(path: Location | str) -> str:
+    """As text, with the second slash of a URL put back if pathlib has dropped it."""
+    text = str(path)
+    return _FOLDED_SCHEME.sub(r"\1://", text) if text.startswith("h") else text
+
+
+def resolve(root: Location | str, name: str) -> str:
+    """Where `name` is. Backslashes separate folders, unless a local file really has them in its name."""
+    if name.startswith(_SCHEMES):
+        return name
+    path = name if name.startswith("/") else f"{address(root)}/{name}"
+    if "\\" in name and (is_remote(path) or not os.path.exists(path)):
+        return resolve(root, name.replace("\\", "/"))
+    return str(storage.locate(path)) if path.startswith("gs://") else path
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[Bytes]:
+    """For one thread. A network that stays down ends in a `ConnectionError`, and a refusal in an `InputError`."""
+    if not is_remote(path):
+        with open(path, "rb", buffering=0) as file:
+            yield Bytes(os.fstat(file.fileno()).st_size, lambda start, count: _read_local(file, start, count), 2**16)
+        return
+    with contextlib.closing(_WebFile(path) if path.startswith("http") else _StoredFile(path)) as remote:
+        size = retried(remote.size, path)
+
+        def read(start: int, count: int) -> bytes:
+            count = min(count, size - start)
+            return retried(lambda: _whole(remote.read(start, count), count), path) if count > 0 else b""
+
+        yield Bytes(size, read, 2**18)
+
+
+def retried(action: Callable[[], _Result], path: str) -> _Result:
+    name = path.partition("?")[0]  # a signed URL has its key there
+    waits = iter(RETRY_WAITS)
+    while True:
+        try:
+            return action()
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            status = _status(error)
+            if status in (404, 410):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from None
+            if status and 400 <= status < 500 and status not in (408, 429):
+                raise InputError(
+                    f"The server refuses to give {name} (HTTP {status}). Check the address, and that this machine is "
+                    "signed in and allowed to read it."
+                ) from None
+            if not status and not _may_pass(error):
+                raise
+            reason = f"HTTP {status}" if status else type(error).__name__
+            if (wait := next(waits, None)) is None:
+                raise ConnectionError(f"Cannot read {name} after {len(RETRY_WAITS) + 1} tries ({reason}).") from (
+                    error if name == path else None
+                )
+            _log.log(logging.WARNING if wait else logging.DEBUG, "Reading %s failed (%s); trying again", name, reason)
+            time.sleep(wait)
+
+
+def _status(error: Exception) -> int | None:
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+    if str(error).startswith("Forbidden"):  # gcsfs
+        return 403
+    return status if isinstance(status, int) and status >= 400 else None
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, ValueError):  # a malformed URL
+        return False
+    return any(
+        storage.is_network_error(cause) or type(cause).__module__.startswith(_HTTP_LIBRARIES) for cause in causes(error)
+    )
+
+
+def _whole(data: bytes, count: int) -> bytes:
+    if len(data) != count:
+        raise ConnectionError(f"got {len(data)} of {count} bytes")
+    return data
+
+
+def _read_local(file: IO[bytes], start: int, count: int) -> bytes:
+    data = os.pread(file.fileno(), count, start)
+    return data + _read_local(file, start + len(data), count - len(data)) if 0 < len(data) < count else data
+
+
+class _StoredFile:
+    """In a bucket or on the Hub. After an error it is opened anew."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file: Any = None
+
+    def size(self) -> int:
+        if self._file is None:
+            files, name = fsspec.url_to_fs(self._path)
+            self._file = files.open(name, "rb", cache_type="none")
+        return int(self._file.size)
+
+    def read(self, start: int, count: int) -> bytes:
+        self.size()
+        try:
+            self._file.seek(start)
+            return bytes(self._file.read(count))
+        except Exception:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+class _WebFile:
+    """fsspec's own reports a server that is down as a missing file, which would count as bad data."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._size: int | None = None
+        self._copy: IO[bytes] | None = None  # from a server that sends only whole files
+
+    def size(self) -> int:
+        self.read(0, 1)
+        return self._size or 0
+
+    def read(self, start: int, count: int) -> bytes:
+        if self._copy is None:
+            if not hasattr(_this_thread, "session"):
+                _this_thread.session = requests.Session()
+            headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+            with _this_thread.session.get(self._url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as reply:
+                if reply.status_code == 416 and self._size is None:  # an empty file
+                    return b""
+                reply.raise_for_status()
+                if reply.status_code == 206:
+                    sent = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+                    if not sent or int(sent[1]) != start:
+                        raise ConnectionError("the server sent another range")
+                    self._note_size(int(sent[3]))
+                    return bytes(reply.content)
+                self._copy = self._download(reply)
+        self._copy.seek(start)
+        return self._copy.read(count)
+
+    def close(self) -> None:
+        if self._copy is not None:
+            self._copy.close()
+
+    def _download(self, reply: requests.Response) -> IO[bytes]:
+        with contextlib.ExitStack() as on_error:
+            copy = on_error.enter_context(tempfile.SpooledTemporaryFile(2**24))
+            for piece in reply.iter_content(2**20):
+                copy.write(piece)
+            self._note_size(copy.tell())
+            on_error.pop_all()
+        return copy
+
+    def _note_size(self, size: int) -> None:
+        if self._size not in (None, size):
+            raise InputError(f"{self._url.partition('?')[0]} changed while it was read. Use a copy that stays as it is.")
+        self._size = size
+
+
+class _RawFile(io.RawIOBase):
+    def __init__(self, source: Bytes) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._source.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._source.size - self._position)
+        data = self._source.read(self._position, count) if count > 0 else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
