@@ -39,8 +39,9 @@ class Source(Group):
     """Where Hub downloads are kept. None means the Hugging Face default."""
     audio_root: Text | None = None
     """The folder that relative audio paths start from. None means the format's usual one."""
-    columns: dict[Text, Text] = dataclasses.field(default_factory=dict)
-    """The corpus's own names for our columns, where they are not the usual ones: `{'text': 'raw_transcription'}`."""
+    columns: dict[Text, Text | None] = dataclasses.field(default_factory=dict)
+    """The corpus's own names for our columns, where they are not the usual ones: `{'text': 'raw_transcription'}`.
+    None ignores a column."""
     language: Text | None = None
     """The language of this corpus's rows that name none. Wins over `Targets.language`."""
     task: Literal["transcribe", "translate"] | None = None

@@ -1,0 +1,94 @@
+"""Turns audio paths as written into paths from the corpus's root. A few files are looked up, and the rest follow."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+
+from spmd_asr import storage
+from spmd_asr.storage import Location
+
+PROBES = 20  # rows that are looked for in vain before the search ends
+_USUAL_FOLDERS = ("clips", "wavs", "wav", "audio")
+_USUAL_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
+_LEVELS_UP = 4  # Kaldi, Lhotse and WeNet write paths from the recipe's folder
+_NOT_RELATIVE = re.compile(r"/|[A-Za-z]:/|(?P<url>[A-Za-z][A-Za-z0-9+]+://)")
+
+
+class AudioPaths:
+    def __init__(self, root: Location, *, chosen: bool) -> None:
+        """`chosen`: whether `root` is the user's `Source.audio_root`."""
+        self._root, self._chosen = root, chosen
+        self._rules: dict[str, tuple[str, str]] = {}  # by a manifest's folder: what goes before and after a path
+        self._misses: dict[str, int] = {}
+        self._moved: list[str] = []  # the starts of absolute paths that `root` stands for
+        self._real_backslashes: bool | None = None
+        self._any_here = False
+        self._lost: list[str] = []
+
+    def place(self, path: str, folder: str) -> str:
+        """`folder` is the manifest's, from the reader's root, and is empty or ends with a slash."""
+        if "\\" in path:
+            if self._real_backslashes is None:
+                self._real_backslashes = self._exists(path if self._chosen else folder + path)
+            path = path if self._real_backslashes else path.replace("\\", "/")
+        if (path[0] == "/" or ":" in path) and (start := _NOT_RELATIVE.match(path)):
+            return path if start["url"] else self._absolute(path)
+        before, after = self._rules.get(folder) or self._find_rule(path, folder)
+        return before + path + after if after and not path.lower().endswith(_USUAL_SUFFIXES) else before + path
+
+    def check(self) -> None:
+        """Raises ValueError if all rows so far point into folders that this machine lacks."""
+        if not self._lost or self._any_here:
+            return
+        cure = "Set Source.audio_root to the folder that holds the audio here"
+        if self._chosen:
+            cure = f"No end of that path is under Source.audio_root ({self._root}). Set it to the audio's folder"
+        elif any(self._exists(tail) for tail in _tails(self._lost[0])):
+            cure += f", which seems to be {self._root}"
+        raise ValueError(
+            f"its audio is {self._lost[0]}, but there is no such folder: the paths seem to be another machine's. {cure}."
+        )
+
+    def _absolute(self, path: str) -> str:
+        for start in self._moved:
+            if path.startswith(start):
+                return path[len(start) :]
+        if len(self._lost) >= PROBES or (self._any_here and not self._chosen):
+            return path
+        if self._chosen and self._misses.get("/", 0) < PROBES:
+            if not os.path.exists(path) and (tail := next(filter(self._exists, _tails(path)), None)):
+                self._moved.append(path.removesuffix(tail))
+                self._any_here = True
+                return tail
+            self._misses["/"] = self._misses.get("/", 0) + 1
+        if not self._any_here:
+            self._any_here = os.path.isdir(posixpath.dirname(path))
+            self._lost.append(path)
+        return path
+
+    def _find_rule(self, path: str, folder: str) -> tuple[str, str]:
+        self._any_here = True
+        start = "" if self._chosen else folder
+        befores = [start, *(f"{start}{name}/" for name in _USUAL_FOLDERS)]
+        if self._chosen:
+            befores.append(folder)
+        else:
+            above = (posixpath.normpath(start + "../" * level) for level in range(1, _LEVELS_UP + 1))
+            befores += ["" if before == "." else f"{before}/" for before in above]
+        afters = ("",) if path.lower().endswith(_USUAL_SUFFIXES) else ("", *_USUAL_SUFFIXES)
+        rules = ((before, after) for before in befores for after in afters)
+        rule = next((rule for rule in rules if self._exists(rule[0] + path + rule[1])), None)
+        self._misses[folder] = self._misses.get(folder, 0) + 1
+        if rule or self._misses[folder] >= PROBES:
+            self._rules[folder] = rule or (start, "")
+        return rule or (start, "")
+
+    def _exists(self, path: str) -> bool:
+        location = storage.locate(f"{self._root}/{path}")
+        return location.exists() if storage.in_bucket(location) else os.path.isfile(location)
+
+
+def _tails(path: str) -> Iterator[str]:
+    """Longest first."""
+    return (path[slash.end() :] for slash in re.finditer("/+", path))

@@ -1,0 +1,86 @@
+"""One corpus, whatever its format: a reader's rows, through the user's mapper, as utterances."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from spmd_asr import settings, storage
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.sources import audio_paths, detection, hooks
+from spmd_asr.input_pipeline.sources.columns import Columns
+from spmd_asr.input_pipeline.sources.reader import RawRow, Reader, Shard
+from spmd_asr.input_pipeline.utterance import Utterance
+
+# These choose files or weigh rows. The reader's fingerprint covers what is in the files.
+_NOT_IN_FINGERPRINT = {"path", "format", "config", "revision", "split", "cache_dir", "audio_root", "weight"}
+
+
+def open_corpus(source: settings.Source, default_splits: Sequence[str] = (), *, streaming: bool = False) -> "Corpus":
+    """If the corpus has splits and `source` names none, the first of `default_splits` that it has is taken."""
+    return Corpus(source, *detection.detect(source, default_splits, streaming=streaming))
+
+
+class Corpus:
+    def __init__(self, source: settings.Source, name: str, reader: Reader) -> None:
+        self.source = source
+        self.name = name
+        self.root = storage.locate(source.audio_root) if source.audio_root else reader.root
+        self.mapper_dropped = 0
+        self._reader = reader
+        self._columns = Columns(source)
+        self._paths = self._new_paths()
+        self._file, self._folder = "", ""
+        if source.audio_root and not self.root.is_dir():
+            raise InputError(f"Source.audio_root is {self.root}, but there is no such folder. Correct it.")
+
+    def fingerprint(self) -> str:
+        """Changes whenever the utterances may have, and not with a move or another host."""
+        fields = (field.name for field in dataclasses.fields(self.source) if field.name not in _NOT_IN_FINGERPRINT)
+        parts = [self._reader.fingerprint(), {name: getattr(self.source, name) for name in fields}]
+        if self.source.audio_root or not self.shards():  # where the audio was found is part of each utterance
+            first = Corpus(self.source, self.name, self._reader).utterances()
+            parts.append({"audio": [utterance.audio for utterance in itertools.islice(first, audio_paths.PROBES)]})
+        return hashlib.sha256(hooks.describe(parts).encode()).hexdigest()[:16]
+
+    def shards(self) -> Sequence[Shard]:
+        return self._reader.shards()
+
+    def utterances(self) -> Iterator[Utterance]:
+        self.mapper_dropped, self._paths = 0, self._new_paths()
+        kept = itertools.islice(filter(None, map(self.utterance, self._reader.rows())), self.source.limit)
+        first = list(itertools.islice(kept, audio_paths.PROBES))
+        try:
+            self._paths.check()
+        except ValueError as error:
+            raise InputError(f"{self.where(first[0])}: {error}") from None
+        yield from first
+        yield from kept
+
+    def utterance(self, raw: RawRow) -> Utterance | None:
+        """None if the mapper drops the row."""
+        try:
+            row = hooks.mapped(self.source.mapper, raw.columns) if self.source.mapper else raw.columns
+            if row is None:
+                self.mapper_dropped += 1
+                return None
+            utterance = self._columns.utterance(row, raw)
+        except ValueError as error:
+            raise InputError(f"{self.where(raw)}: {error}") from error
+        if raw.file != self._file:
+            self._file, self._folder = raw.file, raw.file[: raw.file.rfind("/") + 1]
+        if not utterance.id:
+            name = self._folder + utterance.audio
+            utterance.id = f"{name}@{utterance.offset}" if utterance.offset else name
+        if utterance.part is None:
+            utterance.audio = self._paths.place(utterance.audio, self._folder)
+        return utterance
+
+    def where(self, utterance: Utterance | RawRow) -> str:
+        if not utterance.file:
+            return f"{self.name}, row {utterance.line}"
+        path = utterance.file if "://" in utterance.file else storage.locate(self._reader.root / utterance.file)
+        return f"{path}, line {utterance.line}"
+
+    def _new_paths(self) -> audio_paths.AudioPaths:
+        return audio_paths.AudioPaths(self.root, chosen=bool(self.source.audio_root))

@@ -1,0 +1,112 @@
+"""Text files as people save them: gzipped or not, in any Unicode encoding, with any line ends."""
+
+import codecs
+import contextlib
+import gzip
+import hashlib
+import io
+import os
+import posixpath
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, cast
+
+from spmd_asr import storage
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.sources.reader import Shard
+from spmd_asr.storage import Location
+
+MAX_LINE_CHARACTERS = 1_000_000
+# Files joined with `cat` have a byte-order mark in the middle, and DOS editors end with Ctrl-Z.
+_EDGES = "\ufeff\x1a\n"
+
+
+class TextReader:
+    """Base of the readers whose rows come from `files` alone, which lie in or under `root`."""
+
+    def __init__(self, files: Sequence[Location], root: Location) -> None:
+        self.files = files
+        self.root = root
+
+    def fingerprint(self) -> str:
+        return digest(self.files, self.root)
+
+    def shards(self) -> Sequence[Shard]:
+        return ()
+
+
+def lines(path: Location, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
+    """Each line without its end, numbered from 1. Undecodable bytes become surrogates, which matter only if used."""
+    with open_text(path) as file:
+        number = 0
+        while line := file.readline(limit + 1):
+            number += 1
+            if len(line) > limit:
+                raise bad_line(path, number, f"it is over {limit:,} characters long. Put one row on each line.")
+            yield number, line.strip(_EDGES)
+
+
+def start_of(path: Location, characters: int = 2**16) -> str:
+    with open_text(path) as file:
+        return file.read(characters).lstrip("\ufeff")
+
+
+def bad_line(path: object, number: int, problem: object) -> InputError:
+    return InputError(f"{path}, line {number}: {problem}")
+
+
+def relative(path: Location | str, root: Location) -> str:
+    return posixpath.relpath(*(os.fspath(each).replace("gs://", "/", 1) for each in (path, root)))
+
+
+def digest(files: Iterable[Location], root: Location) -> str:
+    """Of the files' content and folders. Their names are left out, since no row depends on them."""
+    total = hashlib.sha256()
+    for path in files:
+        content = hashlib.sha256()
+        with _open(path) as file:
+            while chunk := file.read(2**22):
+                content.update(chunk)
+        total.update(os.fsencode(relative(path.parent, root)) + content.digest())
+    return total.hexdigest()
+
+
+@contextlib.contextmanager
+def open_text(path: Location) -> Iterator[IO[str]]:
+    with _open(path) as stored:
+        try:
+            file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if _peek(stored).startswith(b"\x1f\x8b") else stored
+            yield io.TextIOWrapper(file, _encoding(_peek(file), path), "surrogateescape")
+        except UnicodeError as error:
+            raise InputError(f"{path} is not valid Unicode ({error}). Save it as UTF-8.") from error
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from error
+
+
+def _open(path: Location) -> IO[bytes]:
+    try:
+        return cast(IO[bytes], path.open("rb"))
+    except OSError as error:
+        if storage.is_network_error(error):
+            raise
+        reason = error.strerror or ("No such file" if isinstance(error, FileNotFoundError) else error)
+        raise InputError(f"Cannot read {path}: {reason}. Check the path and its permissions.") from error
+
+
+def _peek(file: IO[bytes]) -> bytes:
+    start = file.read(8)
+    file.seek(0)
+    return start
+
+
+def _encoding(start: bytes, path: Location) -> str:
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook or a zip archive. Save the sheet as CSV in UTF-8, or unpack it.")
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = [byte == 0 for byte in start[:4]]
+    if zeros in ([False, True] * 2, [True, False] * 2):  # UTF-16 without a mark
+        return "utf-16-be" if zeros[0] else "utf-16-le"
+    return "utf-8"

@@ -1,0 +1,130 @@
+"""A cell as a string, a number of seconds or segments. Each raises ValueError with the cause and the cure."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from spmd_asr.input_pipeline.utterance import Segment
+
+_NOT_UNICODE = re.compile("[\ud800-\udfff]")
+_CLOCK = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):([0-5]?\d(?:[.,]\d+)?)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+\.\d*|[1-9]\d{0,2}(\.\d{3})+,\d*")
+_EITHER = re.compile(r"[1-9]\d{0,2},\d{3}")
+_NO_NUMBER = {"", "na", "n/a", "null", "none", "-"}
+_SEGMENTS = '[{"start": 0, "end": 2.5, "text": "..."}]'
+
+
+class Number(float):
+    """Remembers how it was typed, so that the transcript 3.10 keeps its zero."""
+
+    __slots__ = ("typed",)
+    typed: str
+
+    def __new__(cls, typed: str) -> Self:
+        number = float.__new__(cls, typed)
+        number.typed = typed
+        return number
+
+    def __getnewargs__(self) -> tuple[Any]:
+        return (self.typed,)
+
+
+class Command(NamedTuple):
+    """The value of an audio column that a shell command writes. No file can spell one: only readers make them."""
+
+    line: str
+
+
+class TwoValues(NamedTuple):
+    """The value of a column that a row has twice. It is an error only if the column is used."""
+
+    first: Any
+    second: Any
+
+
+def row_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        for name, value in pairs:
+            if row[name] != value and not isinstance(row[name], TwoValues):
+                row[name] = TwoValues(value, row[name])
+    return row
+
+
+def string(value: Any, column: str) -> str:
+    if isinstance(value, str):
+        if not value.isascii() and _NOT_UNICODE.search(value):
+            raise ValueError(f"'{column}' is not valid Unicode. Save the file as UTF-8.")
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, Number):
+        return value.typed
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return str(value)
+    _refuse_two(value, column)
+    raise ValueError(
+        f"'{column}' must be a string, but is {value!r:.60}. Write it in double quotes, or convert it in Source.mapper."
+    )
+
+
+def seconds(value: Any, column: str) -> float | None:
+    if isinstance(value, float | int | numbers.Real) and not isinstance(value, bool):
+        number = value
+    elif isinstance(value, str):
+        if value.strip().lower() in _NO_NUMBER:
+            return None
+        number = _typed_seconds(value.strip(), column)
+    elif value is None:
+        return None
+    else:
+        _refuse_two(value, column)
+        number = math.nan
+    if not 0 <= number < 1e9:
+        raise ValueError(f"'{column}' is {value!r:.60}. Give seconds as a number of 0 or more, such as 2.5.")
+    return float(number)
+
+
+def segments(value: Any, column: str) -> tuple[Segment, ...]:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return ()
+    _refuse_two(value, column)
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        raise ValueError(f"'{column}' must be a list, as in {_SEGMENTS}.")
+    return tuple(sorted((_segment(item, column) for item in value), key=lambda segment: segment.start))
+
+
+def _segment(item: Any, column: str) -> Segment:
+    if isinstance(item, Mapping):
+        item = {str(name).strip().lower(): value for name, value in item.items()}
+        parts = [item.get(name) for name in Segment._fields]
+    else:
+        parts = list(item) if isinstance(item, list | tuple) and len(item) == 3 else [None] * 3
+    start, end = seconds(parts[0], f"{column}.start"), seconds(parts[1], f"{column}.end")
+    if start is None or end is None or parts[2] is None:
+        raise ValueError(f"'{column}' holds {item!r:.80}. Give each a start, an end and a text, as in {_SEGMENTS}.")
+    if end < start:
+        raise ValueError(f"one of '{column}' starts at {start} s and ends earlier, at {end} s. Correct its times.")
+    return Segment(start, end, string(parts[2], f"{column}.text").strip())
+
+
+def _typed_seconds(typed: str, column: str) -> float:
+    if "," in typed or ":" in typed:
+        if clock := _CLOCK.fullmatch(typed):
+            return round(int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", ".")), 9)
+        if _EITHER.fullmatch(typed):
+            options = f"{typed.replace(',', '.')} or {typed.replace(',', '')}"
+            raise ValueError(f"'{column}' is {typed}, which may mean {options} seconds. Write the one that is meant.")
+        if _GROUPED.fullmatch(typed):
+            typed = re.sub(r"[.,](?=.*[.,])", "", typed)
+    try:
+        return float(typed.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def _refuse_two(value: Any, column: str) -> None:
+    if isinstance(value, TwoValues):
+        raise ValueError(f"the column '{column}' has two values. Remove one.")
