@@ -30,6 +30,7 @@ def make_rows() -> dict[str, np.ndarray]:
     return {
         "audio": random.normal(0, 0.1, (ROWS, 480_000)).astype(np.float32),
         "tokens": random.integers(1000, 40_000, (ROWS, BUCKET), np.int32),
+        "loss_start": np.zeros(ROWS, np.int32),
         "loss_count": np.array(ROW_TOKENS, np.int32) - 1,
     }
 

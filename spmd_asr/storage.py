@@ -87,12 +87,25 @@ def names_in(folder: Location) -> list[str]:
     return sorted(name for name in names if name != folder.name or not in_bucket(folder))  # its own placeholder
 
 
+def files_under(folder: Location) -> list[str]:
+    """At any depth, relative to `folder`, in order."""
+    if in_bucket(folder):
+        return sorted(file.removeprefix(f"{folder}/".removeprefix(_BUCKET)) for file in _bucket().find(str(folder)))
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+
+
+def scratch_folder() -> Path:
+    """A new local folder that lasts as long as the process."""
+    folder = Path(tempfile.mkdtemp(prefix="spmd_asr-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 def local_folder(folder: Location, names: Iterable[str]) -> Path:
-    """`folder` itself, or for a bucket a copy of those of `names` that it has, which lasts as long as the process."""
+    """`folder` itself, or for a bucket a copy of those of `names` that it has."""
     if not in_bucket(folder):
         return Path(folder)
-    copy = Path(tempfile.mkdtemp(prefix="spmd_asr-"))
-    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    copy = scratch_folder()
     for name in set(names).intersection(names_in(folder)):
         _bucket().get_file(str(folder / name), str(copy / name))
     return copy

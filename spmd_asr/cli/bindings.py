@@ -27,9 +27,18 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the gin files inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
 _VERSION_LINE = re.compile(r"# spmd_asr config, format version (\d+)")
-_PATHS = ("Run.workdir", "Run.compilation_cache", "Model.cache_dir", "Data.train", "Data.eval")
-_OF_ONE_LAUNCH = ("Cluster.coordinator", "Cluster.num_processes", "Cluster.process_id")
+_PATHS = (
+    "Run.workdir",
+    "Run.compilation_cache",
+    "Model.cache_dir",
+    "Data.index_cache",
+    "Source.cache_dir",
+    "Source.audio_root",
+    "Augmentation.noise_folder",
+)
 _PATHS_OR_HUB_NAMES = ("Model.name", "Model.config", "Model.tokenizer", "Model.feature_extractor")
+_CORPORA = ("Data.train", "Data.eval", "Source.path")
+_OF_ONE_LAUNCH = ("Cluster.coordinator", "Cluster.num_processes", "Cluster.process_id")
 
 
 def load_settings(files: Sequence[str], bindings: Sequence[str], values: Mapping[str, Any]) -> Settings:
@@ -61,7 +70,7 @@ def common_to_all_hosts(settings: Settings) -> dict[str, str]:
     """The settings that hosts must agree on. Paths may differ, since what lies there is compared when it is read."""
     common = {}
     for binding, value in _by_binding(settings).items():
-        if binding in _PATHS + _PATHS_OR_HUB_NAMES:
+        if binding in _PATHS + _PATHS_OR_HUB_NAMES + _CORPORA:
             common[binding] = "given" if value else "not given"
         elif binding not in _OF_ONE_LAUNCH:
             common[binding] = re.sub(" at 0x[0-9a-f]+", "", repr(value))
@@ -138,11 +147,18 @@ def _resolve(binding: str, value: Any) -> Any:
     """Makes paths absolute, so that `config.gin` works from any folder, and frees hooks from gin's global state."""
     if callable(value):
         return functools.partial(inspect.unwrap(value), **gin.get_bindings(value))
-    if not isinstance(value, str) or not value.strip() or binding not in _PATHS + _PATHS_OR_HUB_NAMES:
+    if binding in _CORPORA and isinstance(value, list | tuple):
+        return [_resolve(binding, entry) for entry in value]
+    if binding in _CORPORA and isinstance(value, dict):
+        return {key: item if callable(item) else _resolve(f"Source.{key}", item) for key, item in value.items()}
+    if not isinstance(value, str) or not value.strip() or binding not in _PATHS + _PATHS_OR_HUB_NAMES + _CORPORA:
         return value
     if storage.in_bucket(value):
         return str(storage.locate(value))
     if "://" in value:
+        if binding in _CORPORA:
+            return value
         raise InputError(f"{binding} is {value!r}, but only local and gs:// paths are supported. Mount or copy it.")
     path = os.path.expanduser(value)
-    return os.path.abspath(path) if binding in _PATHS or os.path.exists(path) else value
+    is_pattern = binding in _CORPORA and re.search(r"[*{]", path)
+    return os.path.abspath(path) if binding in _PATHS or is_pattern or os.path.exists(path) else value

@@ -28,9 +28,9 @@ def _step(text: str) -> int | str:
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--model": ("Model.name", {"help": "Hub name, model folder or workdir"}),
     "--step": ("Model.step", {"type": _step, "metavar": "N|best", "help": "a workdir's checkpoint; default the last"}),
-    "--train-data": ("Data.train", {"help": "training manifest"}),
-    "--eval-data": ("Data.eval", {"help": "validation manifest"}),
-    "--data": ("Data.eval", {"help": "manifest to score"}),
+    "--train-data": ("Data.train", {"help": "training corpus: a file, folder or Hub name"}),
+    "--eval-data": ("Data.eval", {"help": "validation corpus"}),
+    "--data": ("Data.eval", {"help": "corpus to score"}),
     "--workdir": ("Run.workdir", {"help": "folder of the run"}),
     "--steps": ("Run.steps", {"type": int, "help": "updates in all"}),
     "--batch-size": ("Run.batch_size", {"type": int, "help": "rows at once, over all devices"}),

@@ -13,19 +13,26 @@ from spmd_asr.models.files import CONFIG, ModelFiles
 
 _FAMILIES = {"whisper": WhisperFamily}
 _OBJECTIVES = {"whisper": WhisperObjective}
+_NONE = settings.Augmentation()
 _PUBLISHED = Path(__file__).with_name("published")
 
 
-def make_family(files: ModelFiles, model: settings.Model, targets: settings.Targets) -> Family:
+def make_family(
+    files: ModelFiles, model: settings.Model, targets: settings.Targets, augmentation: settings.Augmentation = _NONE
+) -> Family:
     """For this process's devices."""
-    return _FAMILIES[_model_type(files)](files, model, targets, jax.local_devices()[0])
+    return _FAMILIES[_model_type(files)](files, model, targets, augmentation, jax.local_devices()[0])
 
 
 def make_objective(
-    files: ModelFiles, model: settings.Model, targets: settings.Targets, device: jax.Device
+    files: ModelFiles,
+    model: settings.Model,
+    targets: settings.Targets,
+    device: jax.Device,
+    augmentation: settings.Augmentation = _NONE,
 ) -> Objective:
     """The part of the family that needs only `config.json`, for a device that need not be here."""
-    return _OBJECTIVES[_model_type(files)](files, model, targets, device)
+    return _OBJECTIVES[_model_type(files)](files, model, targets, augmentation, device)
 
 
 def published_config(model: settings.Model) -> ModelFiles | None:

@@ -64,7 +64,9 @@ def read_audio(root: Location, utterance: Utterance, sample_rate: int, *, to_end
         if duration <= 0:
             raise DecodeError(f"has no audio after {offset:g} s")
         if duration > MAX_SECONDS:
-            raise DecodeError(f"is over the limit of {MAX_SECONDS // 3600} hours in one piece; cut it into shorter rows")
+            raise DecodeError(
+                f"is over the limit of {MAX_SECONDS // 3600} hours in one piece; cut it into shorter rows"
+            )
         blocks = decoder.blocks(sample_count(offset, decoder.rate), sample_count(duration, decoder.rate))
         samples = _resampled((_mono(block, utterance.channel) for block in blocks), decoder.rate, sample_rate)
         if not len(samples) or len(samples) / sample_rate < duration - _SHORTFALL_SECONDS:

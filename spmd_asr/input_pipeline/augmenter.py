@@ -30,15 +30,19 @@ class Augmenter:
             samples = soxr.resample(samples, self._rate * speed, self._rate)[: played_samples(len(samples), speed)]
         if noisy and self._noise:
             noise = self._noise.stretch(len(samples), self._rate, random)
-            wanted = np.mean(np.square(samples)) / 10 ** (random.uniform(*chosen.noise_snr_db) / 10)
+            wanted = np.mean(np.square(samples)) / 10 ** (_between(chosen.noise_snr_db, random) / 10)
             samples = samples + noise * np.sqrt(wanted / max(np.mean(np.square(noise)), 1e-12))
         if telephone:
             size = 1 << len(samples).bit_length()  # the FFT of a length with large factors is slow
             band = np.interp(np.fft.rfftfreq(size, 1 / self._rate), *_TELEPHONE_HZ)
             samples = np.fft.irfft(np.fft.rfft(samples, size) * band, size)[: len(samples)]
         if gain:
-            samples = np.clip(samples * 10 ** (random.uniform(*chosen.gain_db) / 20), -1, 1)
+            samples = np.clip(samples * 10 ** (_between(chosen.gain_db, random) / 20), -1, 1)
         return samples.astype(np.float32, copy=False)
+
+
+def _between(interval: tuple[float, ...], random: np.random.Generator) -> float:
+    return random.uniform(interval[0], interval[1])
 
 
 class _Noise:

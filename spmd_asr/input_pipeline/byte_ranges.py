@@ -212,7 +212,9 @@ class _WebFile:
 
     def _note_size(self, size: int) -> None:
         if self._size not in (None, size):
-            raise InputError(f"{self._url.partition('?')[0]} changed while it was read. Use a copy that stays as it is.")
+            raise InputError(
+                f"{self._url.partition('?')[0]} changed while it was read. Use a copy that stays as it is."
+            )
         self._size = size
 
 

@@ -53,15 +53,28 @@ class Composer:
         timed = (draw["timestamps"] < targets.timestamp_rate) & (columns["timed_tokens"] > 0)
         timed &= columns["timed_tokens"] <= longest
         tokens = np.where(timed, columns["timed_tokens"], columns["tokens"])
-        prompts = np.where(draw["prompt"] < targets.prompt_rate, np.minimum(columns["prompt_tokens"], longest - tokens), 0)
+        prompts = np.where(
+            draw["prompt"] < targets.prompt_rate, np.minimum(columns["prompt_tokens"], longest - tokens), 0
+        )
         headroom = np.ceil(_BPE_HEADROOM * targets.bpe_dropout * np.maximum(tokens - self.limits.shared_tokens, 0))
-        joined = (draw["joins"] < self.packing.timestamp_share) & (tokens + prompts + self.limits.join_tokens <= longest)
+        joined = (draw["joins"] < self.packing.timestamp_share) & (
+            tokens + prompts + self.limits.join_tokens <= longest
+        )
         joins = joined * self.limits.join_tokens
         tokens = np.minimum(tokens + headroom.astype(int), longest - prompts - joins)
 
-        fields = (played_samples(columns["samples"], speeds), tokens, prompts, joins, columns["group"], columns["voice"])
+        fields = (
+            played_samples(columns["samples"], speeds),
+            tokens,
+            prompts,
+            joins,
+            columns["group"],
+            columns["voice"],
+        )
         used = np.flatnonzero(~columns["silent"] | (draw["silence"] < targets.no_speech_rate))
-        items = list(map(Item, used.tolist(), *(field[used].tolist() for field in (*fields, columns["packable"] & ~timed))))
+        items = list(
+            map(Item, used.tolist(), *(field[used].tolist() for field in (*fields, columns["packable"] & ~timed)))
+        )
         rows, example_at, speed_at = [], examples.tolist().__getitem__, speeds.tolist().__getitem__
         for places, row_tokens, packed in pack(items, self.limits, self.packing):
             first = places[0]
@@ -69,7 +82,9 @@ class Composer:
                 "segments" if timed[first] else "joins" if packed and joins[first] else None
             )
             style = Style(int(prompts[first]), timestamps, seed=int(draw["seed"][first] * 2**53))
-            rows.append(PlannedRow(tuple(map(example_at, places)), tuple(map(speed_at, places)), style, row_tokens, packed))
+            rows.append(
+                PlannedRow(tuple(map(example_at, places)), tuple(map(speed_at, places)), style, row_tokens, packed)
+            )
         return rows
 
     def _speeds(self, samples: np.ndarray, draw: dict[str, np.ndarray]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """What training asks of its data, whether that is indexed or streamed."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -75,13 +74,16 @@ def wanted_from(index: Index, example: int) -> Wanted:
 
 
 class IndexedFeed:
-    def __init__(self, mixture: Mixture, composer: Composer, batch_size: int, seed: int, local_rows: Sequence[int]) -> None:
+    def __init__(
+        self, mixture: Mixture, composer: Composer, batch_size: int, seed: int, local_rows: Sequence[int]
+    ) -> None:
         self._mixture, self._composer, self._local_rows = mixture, composer, local_rows
         self._plan = Plan(mixture, composer, batch_size, seed)
         indexes = mixture.indexes
         if not composer.targets.no_speech_rate and all(index.column("silent")[index.kept].all() for index in indexes):
             raise InputError("All rows are no-speech rows, and Targets.no_speech_rate is 0. Add speech to the data.")
-        languages, tasks = (sum((getattr(i.summary, name) for i in indexes), Counter()) for name in ("languages", "tasks"))
+        languages = {language for index in indexes for language in index.summary.languages}
+        tasks = {task for index in indexes for task in index.summary.tasks}
         summary = "; ".join(
             f"{index.corpus.name}: {len(index.kept):,} clips, {index.summary.kept_seconds / 3600:,.2f} hours"
             + (f", {count / len(mixture):.1%} of the mix" if len(indexes) > 1 else "")
@@ -90,7 +92,9 @@ class IndexedFeed:
         self.contents = Contents(summary, sorted(languages), sorted(tasks), len(mixture))
 
     def describe(self) -> dict[str, Any]:
-        corpora = [f"{len(index.kept)} clips with fingerprint {index.summary.fingerprint}" for index in self._mixture.indexes]
+        corpora = [
+            f"{len(index.kept)} clips with fingerprint {index.summary.fingerprint}" for index in self._mixture.indexes
+        ]
         return {"Data.train": corpora, "its clips in an epoch": self._mixture.counts, **self._composer.describe()}
 
     def steps_in(self, epochs: float) -> int:

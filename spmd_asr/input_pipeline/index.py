@@ -109,7 +109,9 @@ class Index:
 
 
 def index_key(corpus: Corpus, examiner: Examiner) -> str:
-    return f"v{FORMAT_VERSION}-" + hashlib.sha256((corpus.fingerprint() + examiner.fingerprint).encode()).hexdigest()[:16]
+    return (
+        f"v{FORMAT_VERSION}-" + hashlib.sha256((corpus.fingerprint() + examiner.fingerprint).encode()).hexdigest()[:16]
+    )
 
 
 def load_index(corpus: Corpus, examiner: Examiner, cache: Location | None = None, *, recheck: bool = False) -> Index:
@@ -179,7 +181,9 @@ def _build(corpus: Corpus, examiner: Examiner, key: str) -> Index:
 
 def _record_batch(examples: Sequence[Example], digest: "hashlib._Hash") -> pa.RecordBatch:
     utterances, numbers = [example.utterance for example in examples], planning_columns(examples)
-    columns: dict[str, Any] = {name: list(map(operator.attrgetter(name), utterances)) for name in _OF_THE_UTTERANCE.names}
+    columns: dict[str, Any] = {
+        name: list(map(operator.attrgetter(name), utterances)) for name in _OF_THE_UTTERANCE.names
+    }
     columns |= {name: list(map(operator.attrgetter(name), examples)) for name in _OF_THE_EXAMPLE.names}
     # Checkpoints hold this digest, so what goes into it may never change. Ids and paths stay out, to allow a move.
     kept = np.array([reason is None for reason in columns["dropped"]])

@@ -17,7 +17,9 @@ class Mixture:
     size, those passes do not line up with the epochs.
     """
 
-    def __init__(self, indexes: Sequence[Index], weights: Sequence[float] | None = None, temperature: float = 1) -> None:
+    def __init__(
+        self, indexes: Sequence[Index], weights: Sequence[float] | None = None, temperature: float = 1
+    ) -> None:
         self.indexes = indexes
         self._starts = np.cumsum([0, *map(len, indexes)])
         sizes = np.array([len(index.kept) for index in indexes])

@@ -30,7 +30,7 @@ _ROWS_CHECKED_UP_FRONT = 8
 
 class Group(NamedTuple):
     number: int
-    count: int
+    total: int
     rows: int  # of each batch
 
 
@@ -77,7 +77,9 @@ class StreamFeed:
             f"{corpus.name}: {len(corpus.shards()):,} shard(s), streamed, {share:.1%} of the mix"
             for corpus, share in zip(corpora, self._shares, strict=True)
         )
-        self.contents = Contents(summary, sorted({m.language for m in measures}), sorted({m.task for m in measures}), None)
+        self.contents = Contents(
+            summary, sorted({m.language for m in measures}), sorted({m.task for m in measures}), None
+        )
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -85,7 +87,7 @@ class StreamFeed:
             "its shares": self._shares.tolist(),
             "its rules for rows": self._examiner.fingerprint,
             "Data.shuffle_window": self._window,
-            "the number of hosts with rows of their own, each with its part of the stream": self._group.count,
+            "the number of hosts with rows of their own, each with its part of the stream": self._group.total,
             **self._composer.describe(),
         }
 
@@ -94,7 +96,9 @@ class StreamFeed:
 
     def orders(self, cursor: Any) -> Iterator[Order]:
         group, bucket = self._group, self._composer.limits.buckets[-1]
-        own = cursor[str(group.number)] if cursor else {"window": 0, "start": [()] * len(self._corpora), "dealt": 0}
+        own: Any = (
+            cursor[str(group.number)] if cursor else {"window": 0, "start": [()] * len(self._corpora), "dealt": 0}
+        )
         dealt, rows = own["dealt"], []
         windows = self._windows(own["window"], [Position(*at) for at in own["start"]])
         for window in _one_ahead(windows):
@@ -102,7 +106,7 @@ class StreamFeed:
                 rows.append(row)
                 if len(rows) == group.rows:
                     following = {"window": window.number, "start": list(map(list, window.start)), "dealt": count}
-                    yield Order(rows, Place(bucket, group.rows * group.count, {str(group.number): following}))
+                    yield Order(rows, Place(bucket, group.rows * group.total, {str(group.number): following}))
                     rows = []
             dealt = 0
 
@@ -118,10 +122,15 @@ class StreamFeed:
         readers = [self._read(number, position) for number, position in enumerate(positions)]
         for number in itertools.count(first):
             start, address = list(positions), (self._seed, self._group.number, number)
-            chosen = np.searchsorted(np.cumsum(self._shares[:-1]), draws.uniform(self._window, *address, 1), side="right")
+            chosen = np.searchsorted(
+                np.cumsum(self._shares[:-1]), draws.uniform(self._window, *address, 1), side="right"
+            )
             found: list[tuple[Corpus, Example]] = []
             for source, count in sorted(Counter(chosen.tolist()).items()):
-                corpus, (utterances, ends) = self._corpora[source], zip(*itertools.islice(readers[source], count), strict=True)
+                corpus, (utterances, ends) = (
+                    self._corpora[source],
+                    zip(*itertools.islice(readers[source], count), strict=True),
+                )
                 positions[source] = ends[-1]
                 found += [(corpus, example) for example in self._examiner.examine(corpus, utterances)]
             yield _Window(number, start, self._rows(found, address))
@@ -138,10 +147,14 @@ class StreamFeed:
             counts = ", ".join(f"{count} for {reason}" for reason, count in reasons.items())
             raise InputError(f"A whole window of the stream was dropped: {counts}. Mend those rows.")
         wanted = [Wanted(corpus, example.utterance) for corpus, example in kept]
-        rows = self._composer.rows(np.arange(len(kept)), planning_columns([example for _, example in kept]), *address, 3)
+        rows = self._composer.rows(
+            np.arange(len(kept)), planning_columns([example for _, example in kept]), *address, 3
+        )
         # Packing leaves a window's emptiest rows for last.
         shuffled = [rows[place] for place in draws.permutation(len(rows), *address, 4)]
-        return [RowOrder(row, wanted.__getitem__, 0 if place else reasons[UNREADABLE]) for place, row in enumerate(shuffled)]
+        return [
+            RowOrder(row, wanted.__getitem__, 0 if place else reasons[UNREADABLE]) for place, row in enumerate(shuffled)
+        ]
 
     def _read(self, source: int, at: Position) -> Iterator[tuple[Utterance, Position]]:
         """The group's part of a corpus, over and over, each utterance with the position after it."""
@@ -158,14 +171,19 @@ class StreamFeed:
                 for raw, following in shards[order[place]].rows(at.row if place == at.shard else 0):
                     if at.seen == limit:
                         break
-                    ours, at = not shared or at.seen % count == number, Position(at.epoch, place, following, at.seen + 1)
+                    ours, at = (
+                        not shared or at.seen % count == number,
+                        Position(at.epoch, place, following, at.seen + 1),
+                    )
                     if ours and (utterance := corpus.utterance(raw)):
                         empty = False
                         yield utterance, at
                 if at.seen == limit:
                     break
             if whole_epoch and empty:
-                raise InputError(f"{corpus.source.path} has no rows for host group {number}. Give it more, or use fewer hosts.")
+                raise InputError(
+                    f"{corpus.source.path} has no rows for host group {number}. Give it more, or use fewer hosts."
+                )
             at = Position(at.epoch + 1)
 
 

@@ -17,7 +17,7 @@ def cut_into_windows(
     """Each window has its segments, and the text before it as `previous_text`. `fits` judges a window's text.
 
     As in long-form decoding, a window starts where the last one's speech ended. It ends with its own last segment, so
-    that it holds no words that its text lacks. A segment that fits no window comes out alone, to be dropped and counted.
+    that it holds no words that its text lacks. A segment that fits no window comes out alone, to be dropped.
     """
     turns, before, start = _turns(recording), recording.previous_text or "", 0.0
     while turns:

@@ -11,7 +11,9 @@ def spec_augment(features: jax.Array, frames: jax.Array, chosen: settings.Augmen
     """`features` are [batch, frames, bins], of which each row's first `frames` are audio and the rest padding."""
     batch, length, bins = features.shape
     if chosen.time_masks and (own := fold(keys, 0)):
-        features = jnp.where(_masks(own, length, frames, chosen.time_masks, chosen.time_mask_share)[..., None], 0, features)
+        features = jnp.where(
+            _masks(own, length, frames, chosen.time_masks, chosen.time_mask_share)[..., None], 0, features
+        )
     if chosen.frequency_masks and (own := fold(keys, 1)):
         bands = _masks(own, bins, jnp.full(batch, bins), chosen.frequency_masks, chosen.frequency_mask_share)
         features = jnp.where(bands[:, None] & (jnp.arange(length) < frames[:, None])[..., None], 0, features)

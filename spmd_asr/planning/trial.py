@@ -30,7 +30,7 @@ class Trial:
 
     def __init__(self, files: ModelFiles, settings: Settings, devices: Sequence[jax.Device]) -> None:
         self.settings, run = settings, settings.run
-        self.objective = make_objective(files, settings.model, settings.targets, devices[0])
+        self.objective = make_objective(files, settings.model, settings.targets, devices[0], settings.augmentation)
         self.mesh = mesh_for(self.objective, settings.mesh, devices)
         self.batch_size = global_batch_size(run, self.mesh)
         self.program = Program(self.objective, self.mesh, settings.optimizer, run.accumulation_steps)

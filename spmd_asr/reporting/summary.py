@@ -9,18 +9,16 @@ from jax.sharding import Mesh
 
 from spmd_asr import partitioning, settings
 from spmd_asr.families.family import Family
-from spmd_asr.input_pipeline.index import Index
-from spmd_asr.input_pipeline.plan import Plan
+from spmd_asr.input_pipeline.feed import Contents
 from spmd_asr.models.parameters import ParameterSpec
 
 log = logging.getLogger(__name__)
 
 
 def log_summary(
-    family: Family, mesh: Mesh, index: Index, plan: Plan, run: settings.Run, optimizer: settings.Optimizer
+    family: Family, mesh: Mesh, contents: Contents, run: settings.Run, optimizer: settings.Optimizer
 ) -> None:
     flops = ", ".join(f"{family.training_flops(size) / 1e9:,.1f} at {size}" for size in family.rows.limits.buckets)
-    languages = ", ".join(language for language, _ in index.languages().most_common())
     warmup_steps = optimizer.warmup_steps
     usual = f"{optimizer.learning_rate:g} after {warmup_steps:,} warm-up steps, then {optimizer.schedule}"
     schedule = "from Optimizer.schedule" if callable(optimizer.schedule) else usual
@@ -29,8 +27,8 @@ def log_summary(
         f"GFLOPs for a row, forward and backward, by target tokens: {flops}",
         f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s), "
         f"{partitioning.mesh_shape(mesh)}, {family.dtype}",
-        f"Data: {len(index.kept):,} clips, {index.kept_seconds / 3600:,.2f} hours ({languages})",
-        f"Run: {run.steps:,} steps of {plan.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
+        f"Data: {contents.summary} ({', '.join(contents.languages)})",
+        f"Run: {run.steps:,} steps of {run.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
         f"Learning rate: {schedule}",
     ]
     log.info("\n".join(lines))

@@ -10,13 +10,18 @@ Normalizer = Callable[[str], str]
 
 # Apostrophes become one kind; a soft hyphen, zero-width space, word joiner or direction mark is not text.
 _TYPOGRAPHY = str.maketrans("’‘ʼ", "'''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
-_OUTER_APOSTROPHES = re.compile(r"(?<!\S)'+|'+(?!\S)")
+_OUTER_APOSTROPHES = re.compile(r"(?<!\S)['’]+|['’]+(?!\S)")
 
 
 def normalize(text: str) -> str:
     """Lower case in NFC, without punctuation or symbols. Combining marks and apostrophes inside words stay."""
-    text = unicodedata.normalize("NFC", unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY).lower())
-    text = "".join(" " if char != "'" and unicodedata.category(char)[0] in "PS" else char for char in text)
+    return without_punctuation(
+        unicodedata.normalize("NFC", unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY).lower())
+    )
+
+
+def without_punctuation(text: str) -> str:
+    text = "".join(" " if char not in "'’" and unicodedata.category(char)[0] in "PS" else char for char in text)
     return " ".join(_OUTER_APOSTROPHES.sub("", text).split())
 
 

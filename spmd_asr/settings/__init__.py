@@ -4,7 +4,7 @@ import dataclasses
 import typing
 
 from spmd_asr.errors import InputError
-from spmd_asr.settings.data import Data, Packing, Targets
+from spmd_asr.settings.data import Augmentation, Data, Packing, Targets
 from spmd_asr.settings.hardware import Cluster, Hardware, Mesh
 from spmd_asr.settings.model import Model
 from spmd_asr.settings.source import Source
@@ -12,6 +12,7 @@ from spmd_asr.settings.training import Checkpoints, Evaluation, Optimizer, Profi
 
 __all__ = [
     "GROUPS",
+    "Augmentation",
     "Checkpoints",
     "Cluster",
     "Data",
@@ -43,6 +44,7 @@ class Settings:
     source: Source = dataclasses.field(default_factory=Source)
     targets: Targets = dataclasses.field(default_factory=Targets)
     packing: Packing = dataclasses.field(default_factory=Packing)
+    augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     checkpoints: Checkpoints = dataclasses.field(default_factory=Checkpoints)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)

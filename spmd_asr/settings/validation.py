@@ -31,6 +31,8 @@ Text = Annotated[str, Rule("a string that is not empty", lambda value: bool(valu
 Address = Annotated[
     str, Rule("a string of the form HOST:PORT", lambda value: bool(re.fullmatch(r"\S+:\d{1,5}", value)))
 ]
+Speed = Annotated[float, Rule("a number from 0.5 to 2", lambda value: 0.5 <= value <= 2)]
+Interval = Annotated[tuple[float, ...], Rule("two numbers, the lower first", lambda v: len(v) == 2 and v[0] <= v[1])]
 Hook = Callable[..., Any]
 
 _UNIONS = (typing.Union, types.UnionType)

@@ -69,7 +69,12 @@ class Indexer:
 
 
 def make_feed(
-    entries: Sequence[Sequence[Corpus]], settings: Settings, rows: RowFormat, indexer: Indexer, mesh: Mesh, batch_size: int
+    entries: Sequence[Sequence[Corpus]],
+    settings: Settings,
+    rows: RowFormat,
+    indexer: Indexer,
+    mesh: Mesh,
+    batch_size: int,
 ) -> Feed:
     data, seed, local = settings.data, settings.run.seed, partitioning.local_rows(mesh, batch_size)
     composer = Composer(rows.limits, settings.targets, settings.packing, settings.augmentation)

@@ -46,15 +46,15 @@ class Evaluator:
         self._normalizer = make_normalizer(evaluation.normalizer, family.files.json("normalizer.json"))
         predict = functools.partial(_predict, family, evaluation.max_new_tokens)
         self._predict = jax.jit(predict, out_shardings=partitioning.sharding(mesh))
-        self.metric = headline_metric(index.languages()) if evaluation.metric == "auto" else evaluation.metric
-        self.basis = f"{index.fingerprint} {evaluation.normalizer}"
+        self.metric = headline_metric(index.summary.languages) if evaluation.metric == "auto" else evaluation.metric
+        self.basis = f"{index.summary.fingerprint} {evaluation.normalizer}"
 
     def __call__(self, params: Params, on_progress: Callable[[int, int], None]) -> Outcome:
         """`on_progress` gets the rows done and the rows in all, after each batch."""
         texts, unreadable, loss = self._decode(params, on_progress)
         faults = self._index.table["fault"].to_pylist()
         unreadable |= {example for example, fault in enumerate(faults) if fault}
-        check_unreadable(len(unreadable), len(self._index), self._data, self._index.manifest)
+        check_unreadable(len(unreadable), len(self._index), self._data, str(self._index.corpus.source.path))
         predictions = [
             self._prediction(example, None if example in unreadable else texts[example])
             for example in range(len(self._index))
@@ -69,7 +69,7 @@ class Evaluator:
             "windowed": sum(len(parts) > 1 for example, parts in texts.items() if example not in unreadable),
         }
         results = {**(rates if scored else dict.fromkeys(rates)), "loss": loss, **counts}
-        return Outcome(self._index.manifest.stem, results, predictions)
+        return Outcome(self._index.corpus.name, results, predictions)
 
     def _decode(
         self, params: Params, on_progress: Callable[[int, int], None]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any, Self
 
-from spmd_asr.input_pipeline.plan import Cursor
 from spmd_asr.training.clock import Clock
 from spmd_asr.training.step import StepReport
 
@@ -36,7 +35,7 @@ class Interval:
 @dataclasses.dataclass
 class History:
     step: int = 0
-    cursor: Cursor = dataclasses.field(default_factory=Cursor)
+    cursor: Any = None  # of the feed, as JSON; None is its beginning
     audio_seconds: float = 0.0
     clips: int = 0
     unreadable: int = 0
@@ -49,13 +48,12 @@ class History:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         nested: dict[str, Any] = {
-            "cursor": Cursor(*stored["cursor"]),
             "interval": Interval(**stored["interval"]),
             "clock": Clock(**stored["clock"]),
         }
         return cls(**stored | nested)
 
-    def add(self, report: StepReport, cursor: Cursor, *, seconds: float, devices: int, flops: float) -> None:
+    def add(self, report: StepReport, cursor: Any, *, seconds: float, devices: int, flops: float) -> None:
         self.step, self.cursor = self.step + 1, cursor
         self.unreadable += int(report.unreadable)
         self.skipped_steps += int(report.skipped)
@@ -74,7 +72,9 @@ class History:
         values = {name: float(getattr(report, name)) for name in ("learning_rate", "grad_norm", "loss_scale")}
         self.latest = {name: value if math.isfinite(value) else None for name, value in values.items()}
 
-    def close_interval(self, clips_per_epoch: int, steps: int, peak_flops: float | None) -> dict[str, float | None]:
+    def close_interval(
+        self, clips_per_epoch: int | None, steps: int, peak_flops: float | None
+    ) -> dict[str, float | None]:
         """The training metrics since the last call. The loss is None if every step was skipped."""
         interval, self.interval = self.interval, Interval()
         if not interval.steps:
@@ -84,7 +84,7 @@ class History:
             **{f"train/{name}": value for name, value in self.latest.items()},
             "train/audio_seconds": self.audio_seconds,
             "train/clips": self.clips,
-            "train/epoch": (self.clips + self.unreadable) / clips_per_epoch,
+            **({"train/epoch": (self.clips + self.unreadable) / clips_per_epoch} if clips_per_epoch else {}),
             "train/skipped_steps": self.skipped_steps,
             "train/unreadable_clips": self.unreadable,
             **interval.speeds(steps - self.step, peak_flops),

@@ -25,7 +25,7 @@ class Journal:
     display: Display
     evaluator: Evaluator | None
     predictions: Location
-    clips_per_epoch: int
+    clips_per_epoch: int | None
     peak_flops: float | None
 
     def log(self, history: History, params: Params, *, saved: bool, between_batches: Callable[[], None]) -> None:

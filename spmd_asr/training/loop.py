@@ -10,8 +10,8 @@ import jax
 from spmd_asr import settings
 from spmd_asr.errors import DivergedError
 from spmd_asr.input_pipeline.batches import Batch
-from spmd_asr.input_pipeline.index import Index, check_unreadable
-from spmd_asr.input_pipeline.plan import PlannedBatch
+from spmd_asr.input_pipeline.feed import Place
+from spmd_asr.input_pipeline.index import check_unreadable
 from spmd_asr.training import cluster
 from spmd_asr.training.calendar import Calendar
 from spmd_asr.training.clock import Stopwatch
@@ -42,25 +42,24 @@ class Loop:
     profiler: Profiler
     watchdog: Watchdog
     stop: StopRequest
-    index: Index
     data: settings.Data
     max_nonfinite_steps: int
     _saved_at: float = dataclasses.field(default_factory=time.monotonic, init=False)
 
-    def run(self, state: TrainState, batches: Iterator[tuple[Batch, PlannedBatch]]) -> TrainState:
+    def run(self, state: TrainState, batches: Iterator[tuple[Batch, Place]]) -> TrainState:
         calendar, monitor, compiled = self.calendar, Monitor(self._after_step), set[int]()
         with self.stopwatch.paused():
             self._write_owed_line(state)
-        for step, (batch, planned) in enumerate(self.stopwatch.waiting_for(batches), start=self.history.step + 1):
+        for step, (batch, place) in enumerate(self.stopwatch.waiting_for(batches), start=self.history.step + 1):
             if self.profiler.switches_before(step):
                 monitor.catch_up()
-            if planned.bucket not in compiled:
+            if place.bucket not in compiled:
                 monitor.catch_up()  # so that no step runs during the compile, where the clock would miss it
-                self.journal.display.compiling(step - 1, calendar.steps, planned.bucket)
-                compiled.add(planned.bucket)
+                self.journal.display.compiling(step - 1, calendar.steps, place.bucket)
+                compiled.add(place.bucket)
             with self.profiler.around(step):
                 state, report = self.train_step(state, batch, self._own_requests())
-            monitor.submit(report, planned)
+            monitor.submit(report, place)
             if calendar.logs(step) or calendar.saves(step) or any(monitor.requests) or self._stops_alone():
                 requests = monitor.take_requests()
                 with self.stopwatch.paused():
@@ -108,11 +107,9 @@ class Loop:
         self.journal.log(self.history, state.params, saved=saved, between_batches=between_batches)
         self.watchdog.feed()
 
-    def _after_step(self, report: StepReport, planned: PlannedBatch) -> None:
-        history, seconds, flops = self.history, self.stopwatch.stepped(), self.row_flops(planned.bucket)
-        history.add(
-            report, planned.following, seconds=seconds, devices=jax.device_count(), flops=flops * len(planned.rows)
-        )
+    def _after_step(self, report: StepReport, place: Place) -> None:
+        history, seconds, flops = self.history, self.stopwatch.stepped(), self.row_flops(place.bucket)
+        history.add(report, place.following, seconds=seconds, devices=jax.device_count(), flops=flops * place.rows)
         self.watchdog.feed()
         loss = None if report.skipped else float(report.loss_sum / report.loss_count)
         self.journal.display.stepped(history.step, self.calendar.steps, loss, seconds, float(report.audio_seconds))
@@ -125,6 +122,7 @@ class Loop:
                 "warm-up or a wider Model.dtype."
             )
         if report.unreadable:
-            clips = max(history.clips + history.unreadable, min(len(self.index), _FEWEST_CLIPS_TO_JUDGE))
+            fewest = min(self.journal.clips_per_epoch or _FEWEST_CLIPS_TO_JUDGE, _FEWEST_CLIPS_TO_JUDGE)
+            clips = max(history.clips + history.unreadable, fewest)
             detail = "The host that read each has named it. "
-            check_unreadable(history.unreadable, clips, self.data, self.index.manifest, detail)
+            check_unreadable(history.unreadable, clips, self.data, "the training data", detail)

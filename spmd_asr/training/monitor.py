@@ -8,20 +8,20 @@ from collections.abc import Callable
 
 import jax
 
-from spmd_asr.input_pipeline.plan import PlannedBatch
+from spmd_asr.input_pipeline.feed import Place
 from spmd_asr.training.step import Requests, StepReport
 
 LAG = 2
 
 
 class Monitor:
-    def __init__(self, on_step: Callable[[StepReport, PlannedBatch], None]) -> None:
+    def __init__(self, on_step: Callable[[StepReport, Place], None]) -> None:
         self._on_step = on_step
-        self._pending: collections.deque[tuple[StepReport, PlannedBatch]] = collections.deque()
+        self._pending: collections.deque[tuple[StepReport, Place]] = collections.deque()
         self.requests = Requests()  # of any host, since the last `take_requests`
 
-    def submit(self, report: StepReport, planned: PlannedBatch) -> None:
-        self._pending.append((jax.copy_to_host_async(report), planned))
+    def submit(self, report: StepReport, place: Place) -> None:
+        self._pending.append((jax.copy_to_host_async(report), place))
         self._read_until(LAG)
 
     def catch_up(self) -> None:
@@ -35,7 +35,7 @@ class Monitor:
 
     def _read_until(self, pending: int) -> None:
         while len(self._pending) > pending:
-            report, planned = self._pending.popleft()
+            report, place = self._pending.popleft()
             report = jax.device_get(report)
             self.requests = Requests(*(report.requests | self.requests).tolist())
-            self._on_step(report, planned)
+            self._on_step(report, place)

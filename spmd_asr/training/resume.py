@@ -4,7 +4,6 @@ A checkpoint describes its run: `model` and `data` must match for a resume, chan
 holds the values that are resolved only once, and `rewind` notes one that is already done.
 """
 
-import dataclasses
 import json
 import logging
 import os
@@ -13,8 +12,7 @@ from typing import Any
 
 from spmd_asr import settings
 from spmd_asr.errors import InputError
-from spmd_asr.input_pipeline.index import Index
-from spmd_asr.input_pipeline.plan import Cursor
+from spmd_asr.input_pipeline.feed import Feed
 from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.checkpoints import DamagedCheckpointError
 from spmd_asr.training.history import History
@@ -35,28 +33,30 @@ def describe_model(model: settings.Model, optimizer: settings.Optimizer) -> dict
     return described
 
 
-def describe_tuning(model: settings.Model, optimizer: settings.Optimizer, targets: settings.Targets) -> dict[str, Any]:
+def describe_tuning(
+    model: settings.Model, optimizer: settings.Optimizer, targets: settings.Targets, augmentation: settings.Augmentation
+) -> dict[str, Any]:
     rates = {field: value for field, value in vars(model).items() if "drop" in field or field == "dtype"}
     described = {f"Model.{field}": value for field, value in rates.items()}
     for field, value in vars(optimizer).items():
         hook = callable(value) and f"@{hook_name(value)} {getattr(value, 'keywords', {})}"
         described[f"Optimizer.{field}"] = re.sub(" at 0x[0-9a-f]+", "", hook) if hook else value
+    described |= {f"Augmentation.{field}": value for field, value in vars(augmentation).items() if "speed" not in field}
     return described | {"Targets.label_smoothing": targets.label_smoothing}
 
 
-def describe_data(
-    index: Index, seed: int, batch_size: int, targets: settings.Targets, packing: settings.Packing
-) -> dict[str, Any]:
-    """All that decides the order and content of batches. The index covers language and task."""
+def describe_data(feed: Feed, seed: int, batch_size: int, targets: settings.Targets) -> dict[str, Any]:
+    """All that decides the order and content of batches."""
     return {
-        "Data.train": f"{len(index.kept)} clips with fingerprint {index.fingerprint}",
-        "its languages": sorted(index.languages()),
-        "its tasks": sorted(index.table["task"].unique().to_pylist()),
+        **feed.describe(),
+        "its languages": feed.contents.languages,
+        "its tasks": feed.contents.tasks,
         "Run.seed": seed,
         "Run.batch_size": batch_size,
-        "Targets.buckets": sorted(set(targets.buckets)),
-        "Targets.language_aliases": targets.language_aliases,
-        **{f"Packing.{field}": value for field, value in dataclasses.asdict(packing).items()},
+        **{
+            f"Targets.{name}": getattr(targets, name)
+            for name in ("language_aliases", "lower_case", "remove_punctuation")
+        },
     }
 
 
@@ -73,7 +73,7 @@ class Resumption:
             )
         self.run: dict[str, Any] = self._newest_run() if self._steps else {}
         self.rewind = {"step": wishes.rewind_to, "tuning": tuning} if wishes.rewind_to else self.run.get("rewind")
-        self._rewinding = self.rewind != self.run.get("rewind")
+        self._rewinding = json.loads(json.dumps(self.rewind)) != self.run.get("rewind")
         if wishes.rewind_to and self._rewinding:
             if wishes.rewind_to not in self._steps:
                 raise InputError(
@@ -127,7 +127,7 @@ class Resumption:
             log.warning("Settings differ from those of the checkpoint:\n%s", "".join(changed).rstrip())
         if _differences(record.run["data"], data):
             log.warning("The data order has changed, and starts from its beginning.")
-            history.cursor = Cursor()
+            history.cursor = None
         return state, history
 
     def _clear_way_after(self, restored: int) -> None:

@@ -14,8 +14,6 @@ import numpy as np
 from spmd_asr import hardware, partitioning, storage
 from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.batches import training_batches
-from spmd_asr.input_pipeline.index import save_index
-from spmd_asr.input_pipeline.manifest import check_manifest_exists
 from spmd_asr.models.files import CARD
 from spmd_asr.reporting import summary
 from spmd_asr.reporting.metrics_file import MetricsFile, read_metrics
@@ -48,8 +46,6 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> None:
     if not (settings.model.name and settings.data.train) and workdir.holds_a_run():
         raise InputError(f"To resume {workdir.root}, give its whole command again, or --gin_file {workdir.config}.")
     required(settings.model.name, "--model", "Model.name")
-    with cluster.together():
-        check_manifest_exists(storage.locate(required(settings.data.train, "--train-data", "Data.train")))
     with stop_requests() as stop, contextlib.ExitStack() as stack:
         with stop.interrupting():
             stack.enter_context(workdir.locked(settings.cluster.heartbeat_seconds))
@@ -78,7 +74,7 @@ def _report_best(setup: Setup) -> None:
     if best.step != setup.steps:
         log.info("Step %d had the best %s (%.2f): `spmd-asr export --step best` writes it.", *best[:3])
     first = read_metrics(setup.workdir.metrics)[0]
-    baseline = first.get(f"eval/{setup.eval_index.manifest.stem}/{best.metric}")
+    baseline = first.get(f"eval/{setup.eval_index.corpus.name}/{best.metric}")
     if first["step"] == 0 and baseline is not None and baseline <= best.value:
         log.warning("No checkpoint has a better %s than the model had before training (%.2f).", best.metric, baseline)
 
@@ -93,18 +89,22 @@ def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:
 
 def _record(setup: Setup, step: int, render_config: Callable[[Settings], str]) -> None:
     """Gives the workdir all that resuming and exporting need beside a checkpoint."""
-    settings, workdir, family, languages = setup.settings, setup.workdir, setup.family, sorted(setup.index.languages())
+    settings, workdir, family, contents = setup.settings, setup.workdir, setup.family, setup.feed.contents
     workdir.clear_way_after(step)
-    run = dataclasses.replace(settings.run, steps=setup.steps, epochs=None, batch_size=setup.plan.batch_size)
+    run = dataclasses.replace(settings.run, steps=setup.steps, epochs=None, batch_size=setup.batch_size)
     workdir.write_config(render_config(dataclasses.replace(settings, run=run)))
     with tempfile.TemporaryDirectory() as folder:
-        tasks = setup.index.table["task"].unique().to_pylist()
-        family.write_configs(Path(folder), *(used[0] if len(used) == 1 else None for used in (languages, tasks)))
-        write_card(Path(folder, CARD), derived_metadata(setup.source.files, languages), step=0, results={})
+        defaults = (used[0] if len(used) == 1 else None for used in (contents.languages, contents.tasks))
+        family.write_configs(Path(folder), *defaults)
+        write_card(Path(folder, CARD), derived_metadata(setup.source.files, contents.languages), step=0, results={})
         storage.copy_files(Path(folder), workdir.model_files)
-    for index in filter(None, (setup.index, setup.eval_index)):
-        save_index(index, family.rows, workdir.index)
-    summary.log_summary(family, setup.mesh, setup.index, setup.plan, run, settings.optimizer)
+    setup.indexer.save()
+    summary.log_summary(family, setup.mesh, contents, run, settings.optimizer)
+
+
+def _save(setup: Setup, writer: CheckpointWriter, state: TrainState, history: History) -> None:
+    cursor = setup.feed.join_cursors(cluster.gather(history.cursor))
+    writer.save(state, dataclasses.replace(history, cursor=cursor), setup.describe())
 
 
 def _run(
@@ -133,13 +133,13 @@ def _run(
             display=stack.enter_context(Display()),
             evaluator=setup.evaluator,
             predictions=workdir.predictions,
-            clips_per_epoch=len(setup.index.kept),
+            clips_per_epoch=setup.feed.contents.clips,
             peak_flops=hardware.peak_flops(settings.hardware, jax.devices()[0]),
         )
         loop = Loop(
             train_step=lambda state, batch, requests: setup.train_step(state, batch, on_devices(requests), key),
             row_flops=setup.family.training_flops,
-            save=functools.partial(writer.save, run=setup.describe()),
+            save=functools.partial(_save, setup, writer),
             calendar=calendar,
             history=history,
             journal=journal,
@@ -147,12 +147,16 @@ def _run(
             profiler=profiler,
             watchdog=watchdog,
             stop=stop,
-            index=setup.index,
             data=settings.data,
             max_nonfinite_steps=settings.run.max_nonfinite_steps,
         )
-        remaining = setup.steps - history.step
         batches = training_batches(
-            setup.index, setup.family.rows, setup.plan, history.cursor, remaining, mesh, settings.data
+            setup.feed.orders(history.cursor),
+            setup.family.rows,
+            setup.augmenter,
+            steps=setup.steps - history.step,
+            batch_size=setup.batch_size,
+            mesh=mesh,
+            data=settings.data,
         )
         return loop.run(state, stack.enter_context(batches))

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import transformers
+from spmd_asr.input_pipeline.manifest import Utterance
 
 from spmd_asr.errors import InputError
 from spmd_asr.families.whisper import rows as whisper_rows
 from spmd_asr.families.whisper.rows import WhisperRows
-from spmd_asr.input_pipeline.manifest import Utterance
 from spmd_asr.input_pipeline.rows import Clip
 from spmd_asr.settings import Targets
 from tests.samples.small_whisper import TINY, family_of, variant_tokenizer

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+from spmd_asr.input_pipeline.manifest import Utterance, audio_path, read_manifest
 
 from spmd_asr.errors import InputError
-from spmd_asr.input_pipeline.manifest import Utterance, audio_path, read_manifest
 
 CLEAN = '{"audio": "a.wav", "text": "Ɛyɛ"}\n{"audio": "b.wav", "text": "null", "offset": 1.5, "duration": 2}\n'
 

@@ -26,6 +26,7 @@ def random_rows(family, count=8, seed=0):
     return {
         "audio": random.normal(0, 0.1, (count, family.rows.limits.max_samples)).astype(np.float32),
         "tokens": random.integers(0, 256, (count, bucket), np.int32),
+        "loss_start": np.zeros(count, np.int32),
         "loss_count": random.integers(3, bucket, count, np.int32),
         "audio_seconds": np.ones(count, np.float32),
         "clips": np.ones(count, np.int32),

@@ -10,7 +10,8 @@ from spmd_asr.decoding.greedy import TokenRules, greedy_search
 from spmd_asr.families.whisper import config
 from spmd_asr.families.whisper.export import SUPPRESSION_LISTS, write_configs
 from spmd_asr.families.whisper.objective import WhisperObjective
-from spmd_asr.families.whisper.rows import WhisperRows, spoken_text
+from spmd_asr.families.whisper.rows import WhisperRows
+from spmd_asr.families.whisper.transcripts import spoken_text
 from spmd_asr.families.whisper.vocabulary import Vocabulary
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models import files as model_files
@@ -22,9 +23,14 @@ from spmd_asr.models.whisper.network import CachedDecoder
 
 class WhisperFamily(WhisperObjective):
     def __init__(
-        self, files: model_files.ModelFiles, model: settings.Model, targets: settings.Targets, device: jax.Device
+        self,
+        files: model_files.ModelFiles,
+        model: settings.Model,
+        targets: settings.Targets,
+        augmentation: settings.Augmentation,
+        device: jax.Device,
     ) -> None:
-        super().__init__(files, model, targets, device)
+        super().__init__(files, model, targets, augmentation, device)
         self.files, self._model = files, model
         self.vocabulary = Vocabulary(files, self.arch.vocab_size)
         self.rows = WhisperRows(self.vocabulary, self.arch, targets)

@@ -5,9 +5,14 @@ import jax.numpy as jnp
 
 
 def next_token_loss(
-    logits: jax.Array, tokens: jax.Array, counts: jax.Array, vocab_size: int, label_smoothing: float = 0.0
+    logits: jax.Array,
+    tokens: jax.Array,
+    starts: jax.Array,
+    counts: jax.Array,
+    vocab_size: int,
+    label_smoothing: float = 0.0,
 ) -> jax.Array:
-    """Each row's loss, summed over its first `counts` predictions.
+    """Each row's loss, summed over `counts` predictions from the position `starts` on.
 
     `logits` are float32 [batch, length, padded vocabulary], and those at a position predict the next of `tokens`.
     """
@@ -18,4 +23,5 @@ def next_token_loss(
         mean = jnp.where(real, logits, 0).sum(axis=-1) / vocab_size
         expected = (1 - label_smoothing) * expected + label_smoothing * mean
     losses = jax.nn.logsumexp(jnp.where(real, logits, -jnp.inf), axis=-1) - expected
-    return jnp.where(jnp.arange(tokens.shape[1]) < counts[:, None], losses, 0).sum(axis=1)
+    past_start = jnp.arange(tokens.shape[1]) - starts[:, None]
+    return jnp.where((past_start >= 0) & (past_start < counts[:, None]), losses, 0).sum(axis=1)

@@ -9,17 +9,30 @@ from spmd_asr import settings
 from spmd_asr.errors import InputError
 from spmd_asr.families.whisper import config
 from spmd_asr.families.whisper.loss import next_token_loss
+from spmd_asr.families.whisper.rows import longest_row
 from spmd_asr.input_pipeline.batches import Batch
-from spmd_asr.models.dropout import Keys
+from spmd_asr.models.dropout import Keys, fold
 from spmd_asr.models.files import ModelFiles
 from spmd_asr.models.parameters import Blueprint, Params, Shapes
+from spmd_asr.models.spec_augment import spec_augment
+from spmd_asr.models.whisper.architecture import HOP_SAMPLES, SAMPLE_RATE
 from spmd_asr.models.whisper.features import log_mel
 from spmd_asr.models.whisper.flops import training_flops
 from spmd_asr.models.whisper.network import Whisper
 
+_FRAMES_A_SECOND = SAMPLE_RATE // HOP_SAMPLES
+_MASKS = 2  # the place of their keys, after those of the encoder and the decoder
+
 
 class WhisperObjective:
-    def __init__(self, files: ModelFiles, model: settings.Model, targets: settings.Targets, device: jax.Device) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        model: settings.Model,
+        targets: settings.Targets,
+        augmentation: settings.Augmentation,
+        device: jax.Device,
+    ) -> None:
         self.arch, self._label_smoothing = config.architecture(files, model), targets.label_smoothing
         self.execution = config.execution(self.arch, model, device)
         network = model.network or Whisper
@@ -28,12 +41,13 @@ class WhisperObjective:
             raise InputError(f"Model.network must be a subclass of {Whisper.__module__}.Whisper.")
         self.blueprint = Blueprint(functools.partial(network, self.arch, self.execution), config.trainable(model))
         self.parameters, self.axis_sizes, self.dtype = self.blueprint.specs, self.arch.axis_sizes, self.execution.dtype
-        self.largest_bucket = self.arch.max_target_positions
+        self.largest_bucket, self._augmentation = longest_row(self.arch, targets), augmentation
 
     def row_shapes(self, bucket: int) -> Shapes:
         return {
             "audio": jax.ShapeDtypeStruct((self.arch.window_samples,), jnp.float32),
             "tokens": jax.ShapeDtypeStruct((bucket,), jnp.int32),
+            "loss_start": jax.ShapeDtypeStruct((), jnp.int32),
             "loss_count": jax.ShapeDtypeStruct((), jnp.int32),
         }
 
@@ -43,8 +57,10 @@ class WhisperObjective:
 
     def loss_sum(self, params: Params, batch: Batch, keys: Keys | None) -> jax.Array:
         network = self.blueprint.bind(params)
-        encoded = network.encode(log_mel(batch["audio"], self.arch.num_mel_bins), keys)
+        features, frames = log_mel(batch["audio"], self.arch.num_mel_bins), batch["audio_seconds"] * _FRAMES_A_SECOND
+        encoded = network.encode(spec_augment(features, frames, self._augmentation, fold(keys, _MASKS)), keys)
         return self._row_losses(network.decode(batch["tokens"], encoded, keys), batch, self._label_smoothing).sum()
 
     def _row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
-        return next_token_loss(logits, batch["tokens"], batch["loss_count"], self.arch.vocab_size, label_smoothing)
+        covered = batch["loss_start"], batch["loss_count"]
+        return next_token_loss(logits, batch["tokens"], *covered, self.arch.vocab_size, label_smoothing)

@@ -84,7 +84,9 @@ class WhisperRows:
 
     def show(self, row: Row) -> str:
         start, count = int(row["loss_start"]) + 1, int(row["loss_count"])
-        given, taught = ("·".join(map(self._vocabulary.spell, part)) for part in np.split(row["tokens"], [start, start + count])[:2])
+        given, taught = (
+            "·".join(map(self._vocabulary.spell, part)) for part in np.split(row["tokens"], [start, start + count])[:2]
+        )
         return f"given {given}\n  taught {taught}" if count else "padding"
 
     def _measure(self, utterance: Utterance, length: int) -> Measure:
@@ -125,7 +127,7 @@ class WhisperRows:
         return [vocabulary.start, self.languages.tokens[language], task_token, vocabulary.no_timestamps]
 
     def _resolve(self, language: str | None, task: str | None) -> tuple[str, str]:
-        language, task = language or self._targets.language, task or self._targets.task
+        language, task = language or self._targets.language, task or self._targets.task or TASKS[0]
         if task not in TASKS:
             raise InputError(f"The task {task!r} is unknown. Use {' or '.join(map(repr, TASKS))}.")
         if not self._vocabulary.multilingual:

@@ -1,7 +1,9 @@
 """A checkpoint's tokenizer: plain text in and out, and its special tokens by name."""
 
+import functools
 import hashlib
 import json
+import random
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from spmd_asr.errors import InputError
+from spmd_asr.families.whisper.bpe_dropout import DroppingEncoder
 from spmd_asr.models.files import GENERATION_CONFIG, ModelFiles
 
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
@@ -51,6 +54,24 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def lengths(self, texts: list[str]) -> list[int]:
+        return list(map(len, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)))
+
+    def encode_dropping(self, rate: float, draw: random.Random, text: str) -> list[int]:
+        words = (word for word, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(text))
+        return self._dropping.encode(words, rate, draw)
+
+    def spell(self, id_: int) -> str:
+        if id_ >= self.first_timestamp:
+            return f"<|{(id_ - self.first_timestamp) / 50:.2f}|>"
+        named = [token for token, special in self._special.items() if special == id_]
+        return named[0] if named else str(self._tokenizer.decode([id_]))
+
+    @functools.cached_property
+    def _dropping(self) -> DroppingEncoder:
+        model = json.loads(self._tokenizer.to_str())["model"]
+        return DroppingEncoder(model["vocab"], model["merges"])
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self.end])).strip()
