@@ -64,7 +64,9 @@ def read_audio(root: Location, utterance: Utterance, sample_rate: int, *, to_end
         if duration <= 0:
             raise DecodeError(f"has no audio after {offset:g} s")
         if duration > MAX_SECONDS:
-            raise DecodeError(f"is over the limit of {MAX_SECONDS // 3600} hours in one piece; cut it into shorter rows")
+            raise DecodeError(
+                f"is over the limit of {MAX_SECONDS // 3600} hours in one piece; cut it into shorter rows"
+            )
         blocks = decoder.blocks(sample_count(offset, decoder.rate), sample_count(duration, decoder.rate))
         samples = _resampled((_mono(block, utterance.channel) for block in blocks), decoder.rate, sample_rate)
         if not len(samples) or len(samples) / sample_rate < duration - _SHORTFALL_SECONDS:
@@ -115,7 +117,7 @@ def _source(root: Location, utterance: Utterance) -> Iterator[str | IO[bytes]]:
         if not byte_ranges.is_remote(path):
             yield path
             return
-    with containers.opened(root, utterance) as encoded, _GuardedFile(encoded.as_file()) as file:
+    with containers.opened(root, utterance) as encoded, _GuardedFile(encoded) as file:
         yield cast(IO[bytes], file)
 
 
@@ -130,9 +132,9 @@ def _name(root: Location, utterance: Utterance) -> str:
 class _GuardedFile:
     """Keeps a network error until the decoder is done, which would take it for the end of a corrupt file."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.seek, self.tell = file.seek, file.tell
+    def __init__(self, encoded: byte_ranges.Bytes) -> None:
+        self._file = encoded.read_ahead(encoded.block).as_file()
+        self.seek, self.tell = self._file.seek, self._file.tell
         self._error: BaseException | None = None
 
     def read(self, size: int) -> bytes:

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import fsspec
 import requests
@@ -39,8 +39,25 @@ class Bytes(NamedTuple):
     def span(self, start: int, size: int) -> "Bytes":
         return Bytes(size, lambda at, count: self.read(start + at, max(0, min(count, size - at))), self.block)
 
-    def as_file(self, block: int | None = None) -> IO[bytes]:
-        return io.BufferedReader(_RawFile(self), block or self.block)
+    def read_ahead(self, block: int) -> "Bytes":
+        """Asks for at least `block` bytes at a time, and serves what it can from the last answer."""
+        held_start, held = 0, b""
+
+        def read(start: int, count: int) -> bytes:
+            nonlocal held_start, held
+            count = min(count, self.size - start)
+            if count <= 0:
+                return b""
+            known = held[start - held_start : start - held_start + count] if start >= held_start else b""
+            if len(known) == count:
+                return known
+            held_start, held = start + len(known), self.read(start + len(known), max(count - len(known), block))
+            return known + held[: count - len(known)]
+
+        return self._replace(read=read)
+
+    def as_file(self) -> IO[bytes]:
+        return cast(IO[bytes], _File(self))
 
 
 def in_memory(data: bytes) -> Bytes:
@@ -81,7 +98,7 @@ def opened(path: str) -> Iterator[Bytes]:
             count = min(count, size - start)
             return retried(lambda: _whole(remote.read(start, count), count), path) if count > 0 else b""
 
-        yield Bytes(size, read, 2**18)
+        yield Bytes(size, read, 2**19)
 
 
 def retried(action: Callable[[], _Result], path: str) -> _Result:
@@ -114,8 +131,6 @@ def retried(action: Callable[[], _Result], path: str) -> _Result:
 
 def _status(error: Exception) -> int | None:
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
-    if str(error).startswith("Forbidden"):  # gcsfs
-        return 403
     return status if isinstance(status, int) and status >= 400 else None
 
 
@@ -212,11 +227,13 @@ class _WebFile:
 
     def _note_size(self, size: int) -> None:
         if self._size not in (None, size):
-            raise InputError(f"{self._url.partition('?')[0]} changed while it was read. Use a copy that stays as it is.")
+            raise InputError(
+                f"{self._url.partition('?')[0]} changed while it was read. Use a copy that stays as it is."
+            )
         self._size = size
 
 
-class _RawFile(io.RawIOBase):
+class _File(io.BufferedIOBase):
     def __init__(self, source: Bytes) -> None:
         self._source = source
         self._position = 0
@@ -231,9 +248,9 @@ class _RawFile(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._source.size)[whence])
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._source.size - self._position)
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._source.size - self._position
+        count = left if size is None or size < 0 else min(size, left)
         data = self._source.read(self._position, count) if count > 0 else b""
-        buffer[: len(data)] = data
         self._position += len(data)
-        return len(data)
+        return data
