@@ -47,7 +47,8 @@ class AudioPaths:
         elif any(self._exists(tail) for tail in _tails(self._lost[0])):
             cure += f", which seems to be {self._root}"
         raise ValueError(
-            f"its audio is {self._lost[0]}, but there is no such folder: the paths seem to be another machine's. {cure}."
+            f"its audio is {self._lost[0]}, but there is no such folder: the paths seem to be another machine's. "
+            f"{cure}."
         )
 
     def _absolute(self, path: str) -> str:
@@ -72,7 +73,7 @@ class AudioPaths:
         start = "" if self._chosen else folder
         befores = [start, *(f"{start}{name}/" for name in _USUAL_FOLDERS)]
         if self._chosen:
-            befores.append(folder)
+            befores.insert(0, folder)
         else:
             above = (posixpath.normpath(start + "../" * level) for level in range(1, _LEVELS_UP + 1))
             befores += ["" if before == "." else f"{before}/" for before in above]

@@ -173,9 +173,7 @@ class Columns:
                 and not self._source.columns.get(column)
                 and (column == "audio" or not found["segments"])
             ):
-                raise ValueError(
-                    f"the column '{column}' is missing {has}. Add it, or name the one that holds it, {cure}."
-                )
+                raise ValueError(f"the column '{column}' is missing {has}. Add it, or name yours, {cure}.")
         # Later rows may leave out an optional column. One that even the first row lacks is more likely misspelt.
         for column, name in self._source.columns.items():
             if found[column]:

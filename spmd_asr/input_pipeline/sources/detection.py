@@ -1,15 +1,175 @@
-"""From a source's path to the reader of its format."""
+"""From a source's path to the name and reader of its corpus."""
 
+import os
+import re
+import urllib.parse
 from collections.abc import Sequence
 
 from spmd_asr import settings, storage
-from spmd_asr.input_pipeline.sources import hooks, json_lines, text_files
+from spmd_asr.errors import InputError, did_you_mean
+from spmd_asr.input_pipeline.sources import columns, folders, formats, hooks, kaldi, lhotse, patterns, splits
 from spmd_asr.input_pipeline.sources.reader import Reader
+from spmd_asr.storage import Location
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NOT_SPLITS = {"clip_durations", "reported", "validated_sentences", "unvalidated_sentences"}  # Common Voice's
+_LHOTSE_PART = re.compile(r"(recordings|supervisions).*\.jsonl")
+_MOST_JSON_MANIFESTS = 100  # more are notes on single recordings
 
 
 def detect(source: settings.Source, default_splits: Sequence[str], *, streaming: bool) -> tuple[str, Reader]:
     if source.loader:
-        return "loader", hooks.LoaderReader(source)
-    path = storage.locate(settings.required(source.path, "The path of a corpus", "Source.path"))
-    text_files.start_of(path, 1)
-    return path.stem, json_lines.JsonLinesReader([path], path.parent)
+        function = getattr(source.loader, "func", source.loader)
+        name = splits.stem(os.path.basename(source.path or "")) or getattr(function, "__name__", "loader")
+        return _with_split(name, source.split), hooks.LoaderReader(source, default_splits)
+    text = os.path.expanduser(settings.required(source.path, "The path of a corpus", "Source.path"))
+    if source.format == "datasets":
+        return _on_hub(source, default_splits, streaming=streaming)
+    if "://" in text and not storage.in_bucket(text):
+        return _at_url(text, source)
+    path = storage.locate(text)
+    if not patterns.is_pattern(text) or path.exists():
+        if path.is_dir():
+            return _in_folder(path, _folder_name(path), source, source.split, default_splits)
+        if path.exists():
+            return _in_files([path], path.parent, splits.stem(path.name), source)
+        if _HUB_NAME.fullmatch(text) and not formats.by_name(text) and not path.parent.exists():
+            return _on_hub(source, default_splits, streaming=streaming)
+        raise InputError(
+            f"Cannot read {path}: No such file or folder.{did_you_mean(path.name, storage.names_in(path.parent))} "
+            "Give a manifest, a corpus's folder, or the owner/name of a data set on the Hub."
+        )
+    root = patterns.fixed_folder(text)
+    return _in_files(patterns.matches(text), root, _pattern_name(text) or _folder_name(root), source)
+
+
+def _on_hub(source: settings.Source, default_splits: Sequence[str], *, streaming: bool) -> tuple[str, Reader]:
+    from spmd_asr.input_pipeline.sources import hub
+
+    name = _with_split(os.path.basename((source.path or "").rstrip("/")), source.config)
+    found = hub.resolve(source, default_splits, streaming=streaming)
+    if isinstance(found, tuple):
+        return _with_split(name, found[0]), found[1]
+    return _in_folder(found, name, source, source.split, default_splits)
+
+
+def _at_url(url: str, source: settings.Source) -> tuple[str, Reader]:
+    urls = patterns.expand_braces(url)
+    parts = urllib.parse.urlsplit(urls[0])
+    kind = formats.by_name(parts.path) if source.format == "auto" else source.format
+    if parts.scheme not in ("http", "https") or kind not in formats.CONTAINERS or "*" in parts.path:
+        raise InputError(
+            f"Cannot read {url.partition('?')[0]}: a URL must start with https:// and name Parquet, WebDataset or "
+            "ArrayRecord files, several as in {000..009}. Copy other corpora to a disk or a gs:// bucket."
+        )
+    name = _pattern_name(url.partition("?")[0]) or "data"
+    return name, formats.container_reader(kind, urls, storage.locate("."), source)
+
+
+def _in_files(files: Sequence[Location], root: Location, name: str, source: settings.Source) -> tuple[str, Reader]:
+    if source.split:
+        groups = _by_split(files)
+        split = splits.choose(groups, source.split, (), source.path)
+        files, name = groups[split], name if len(groups) == 1 else _with_split(name, split)
+    return name, _reader(files, root, source)
+
+
+def _reader(files: Sequence[Location], root: Location, source: settings.Source) -> Reader:
+    kind: str = source.format
+    if kind in ("auto", "datasets"):
+        examples = {formats.by_name(path.name): path for path in reversed(files)}
+        if len(examples) > 1:
+            mixed = " and ".join(sorted(path.name for path in examples.values()))
+            raise InputError(f"{source.path} has files of different formats, such as {mixed}. Name those of one.")
+        kind = formats.of_file(files[0])
+    return formats.reader_of(kind, files, root, source)
+
+
+def _in_folder(
+    folder: Location, name: str, source: settings.Source, wanted: str | None, defaults: Sequence[str]
+) -> tuple[str, Reader]:
+    names = folders.visible_names(folder)
+    reader = _described_folder(folder, names, source)
+    manifests = {} if reader else _by_split(_manifests(folder, names, source))
+    if len(manifests) > 1 and not any(map(splits.is_usual, manifests)) and any(folders.transcripts_of(names).values()):
+        manifests = {}  # one for each recording, beside its transcript
+    inner = [each for each in names if (splits.is_usual(each) or each == wanted) and (folder / each).is_dir()]
+    if "metadata" in manifests and not (wanted and splits.find(wanted, [*manifests, *inner])):
+        reader = _reader(manifests["metadata"], folder, source)
+    elif not reader and (manifests or inner):
+        # Beside a manifest, a folder such as train/ is likely to hold just its audio.
+        offered = [*manifests, *(inner if wanted or not manifests else ())]
+        split = splits.choose(dict.fromkeys(offered), wanted, defaults, folder)
+        name = _with_split(name, split if wanted or len(offered) > 1 or splits.is_usual(split) else None)
+        if split in manifests:
+            return name, _reader(manifests[split], folder, source)
+        return _in_folder(folder / split, name, source, None, ())
+    elif not reader and "data" in names and _manifests(folder / "data", folders.visible_names(folder / "data"), source):
+        return _in_folder(folder / "data", name, source, wanted, defaults)
+    if wanted and not splits.find(wanted, [_folder_name(folder)]):
+        raise InputError(f"{folder} has no splits, so none named '{wanted}'. Leave the split unset.")
+    return name, reader or _bare_folder(folder, names, source)
+
+
+def _described_folder(folder: Location, names: Sequence[str], source: settings.Source) -> Reader | None:
+    from spmd_asr.input_pipeline.sources import prepared
+
+    if source.format in ("auto", "datasets", "arrayrecord") and prepared.is_prepared(folder):
+        return prepared.PreparedReader(folder)
+    return kaldi.KaldiReader(folder) if source.format in ("auto", "kaldi") and "wav.scp" in names else None
+
+
+def _manifests(folder: Location, names: Sequence[str], source: settings.Source) -> list[Location]:
+    kinds = {"auto": None, "datasets": None, "lhotse": "jsonl"}
+    kind = kinds.get(source.format, source.format)
+    listed = {name: formats.by_name(name) for name in names if splits.stem(name) not in _NOT_SPLITS}
+    paths = [folder / name for name, found in listed.items() if found and kind in (None, found)]
+    unsure = {path for path in paths if path.name.endswith(".json") or _LHOTSE_PART.search(path.name)}
+    few = len(unsure) <= _MOST_JSON_MANIFESTS
+    return [path for path in paths if path not in unsure or (few and _lists_audio(path, source))]
+
+
+def _lists_audio(path: Location, source: settings.Source) -> bool:
+    row = formats.first_object(path)
+    names = set(map(columns.plain, row))
+    return lhotse.is_cut(row) or not names.isdisjoint(columns.names_for("audio", source.columns))
+
+
+def _by_split(files: Sequence[Location]) -> dict[str, list[Location]]:
+    groups: dict[str, list[Location]] = {}
+    for path in files:
+        split = splits.split_of(path.name, shard=formats.by_name(path.name) in formats.CONTAINERS)
+        groups.setdefault(split or _folder_name(path.parent), []).append(path)
+    return groups
+
+
+def _bare_folder(folder: Location, names: Sequence[str], source: settings.Source) -> Reader:
+    """The first transcript under `folder` tells its layout."""
+    recording = manifest = None
+    for inner, inside in folders.walk(folder):
+        if source.format != "folder" and any(name.endswith(folders.CHAPTER) for name in inside):
+            return folders.LibriSpeechReader(folder)
+        transcripts = folders.transcripts_of(inside)
+        if source.format != "librispeech" and any(transcripts.values()):
+            return folders.SidecarReader(folder)
+        recording = recording or next((inner / name for name in transcripts), None)
+        manifest = manifest or next((inner / name for name in inside if formats.by_name(name)), None)
+    if manifest:
+        cure = f"Give the path of a manifest or of its folder, such as {manifest}."
+    elif recording:
+        cure = f"It has audio, such as {recording}, but no transcripts. Put a .txt, .srt or .vtt beside each file."
+    else:
+        cure = f"It holds {', '.join(names) or 'nothing':.200}. {formats.KNOWN} are read, and audio beside transcripts."
+    raise InputError(f"Found no corpus{'' if source.format == 'auto' else f' ({source.format})'} in {folder}. {cure}")
+
+
+def _folder_name(folder: Location) -> str:
+    return folder.name if storage.in_bucket(folder) else os.path.basename(os.path.abspath(folder))
+
+
+def _pattern_name(pattern: str) -> str:
+    return re.sub(r"[-_.]?\d*[*{].*", "", splits.stem(os.path.basename(pattern)))
+
+
+def _with_split(name: str, split: str | None) -> str:
+    return f"{name}-{split}" if split and split != name else name

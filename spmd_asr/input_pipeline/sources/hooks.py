@@ -16,8 +16,8 @@ from spmd_asr.input_pipeline.sources.reader import RawRow, Shard
 
 
 class LoaderReader:
-    def __init__(self, source: settings.Source) -> None:
-        self._source = source
+    def __init__(self, source: settings.Source, default_splits: Sequence[str]) -> None:
+        self._source = dataclasses.replace(source, split=source.split or next(iter(default_splits), None))
         path = storage.locate(source.path or ".")
         self.root = path if path.is_dir() else path.parent if path.exists() else storage.locate(".")
 

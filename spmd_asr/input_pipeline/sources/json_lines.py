@@ -30,14 +30,6 @@ def objects(path: Location, limit: int = text_files.MAX_LINE_CHARACTERS) -> Iter
     return _listed(path) if _LIST.match(text_files.start_of(path, 1024)) else _one_a_line(path, limit)
 
 
-def parse(text: str) -> Any:
-    """Raises ValueError."""
-    try:
-        return _DECODER.decode(text)
-    except RecursionError:
-        raise ValueError("its JSON is nested too deeply") from None
-
-
 def _one_a_line(path: Location, limit: int) -> Iterator[tuple[int, dict[str, Any]]]:
     decode = _DECODER.raw_decode
     for number, line in text_files.lines(path, limit):

@@ -46,6 +46,13 @@ def lines(path: Location, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[in
             yield number, line.strip(_EDGES)
 
 
+def keyed_lines(path: Location) -> Iterator[tuple[int, str, str]]:
+    """For each line that is not blank: its number, its first word and the rest."""
+    for number, line in lines(path):
+        if words := line.split(maxsplit=1):
+            yield number, words[0], "".join(words[1:]).rstrip()
+
+
 def start_of(path: Location, characters: int = 2**16) -> str:
     with open_text(path) as file:
         return file.read(characters).lstrip("\ufeff")

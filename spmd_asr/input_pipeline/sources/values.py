@@ -1,5 +1,7 @@
 """A cell as a string, a number of seconds or segments. Each raises ValueError with the cause and the cure."""
 
+import contextlib
+import json
 import math
 import numbers
 import re
@@ -37,6 +39,12 @@ class Command(NamedTuple):
     line: str
 
 
+class Unusable(NamedTuple):
+    """The value of an audio column that cannot be read. It is an error unless the mapper drops or mends the row."""
+
+    problem: str
+
+
 class TwoValues(NamedTuple):
     """The value of a column that a row has twice. It is an error only if the column is used."""
 
@@ -64,7 +72,7 @@ def string(value: Any, column: str) -> str:
         return value.typed
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return str(value)
-    _refuse_two(value, column)
+    _refuse_marked(value, column)
     raise ValueError(
         f"'{column}' must be a string, but is {value!r:.60}. Write it in double quotes, or convert it in Source.mapper."
     )
@@ -80,7 +88,7 @@ def seconds(value: Any, column: str) -> float | None:
     elif value is None:
         return None
     else:
-        _refuse_two(value, column)
+        _refuse_marked(value, column)
         number = math.nan
     if not 0 <= number < 1e9:
         raise ValueError(f"'{column}' is {value!r:.60}. Give seconds as a number of 0 or more, such as 2.5.")
@@ -90,7 +98,10 @@ def seconds(value: Any, column: str) -> float | None:
 def segments(value: Any, column: str) -> tuple[Segment, ...]:
     if value is None or (isinstance(value, str) and not value.strip()):
         return ()
-    _refuse_two(value, column)
+    _refuse_marked(value, column)
+    if isinstance(value, str):  # from a table
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value, parse_float=Number)
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise ValueError(f"'{column}' must be a list, as in {_SEGMENTS}.")
     return tuple(sorted((_segment(item, column) for item in value), key=lambda segment: segment.start))
@@ -125,6 +136,8 @@ def _typed_seconds(typed: str, column: str) -> float:
         return math.nan
 
 
-def _refuse_two(value: Any, column: str) -> None:
+def _refuse_marked(value: Any, column: str) -> None:
     if isinstance(value, TwoValues):
         raise ValueError(f"the column '{column}' has two values. Remove one.")
+    if isinstance(value, Unusable):
+        raise ValueError(value.problem)

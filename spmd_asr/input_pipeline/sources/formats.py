@@ -1,0 +1,97 @@
+"""The format of a file, and the reader of some files of one format."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from spmd_asr import settings, storage
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.sources import folders, json_lines, kaldi, lhotse, tables, text_files
+from spmd_asr.input_pipeline.sources.audio_paths import AudioPaths
+from spmd_asr.input_pipeline.sources.reader import Reader
+from spmd_asr.storage import Location
+
+CONTAINERS = ("parquet", "webdataset", "arrayrecord")
+KNOWN = "JSON Lines, CSV, TSV, Lhotse cuts, Parquet, WebDataset and ArrayRecord files"
+_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv", ".psv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".tar", ".tgz"), "webdataset"),
+    **dict.fromkeys((".array_record", ".arrayrecord"), "arrayrecord"),
+}
+_SHARD_LIST = re.compile(r"\S+\.tar(\.gz)?\s*(\n|$)")
+
+
+def by_name(name: str) -> str | None:
+    return _BY_SUFFIX.get(posixpath.splitext(re.sub(r"(-\d+-of-\d+|\.gz)$", "", name.lower()))[1])
+
+
+def of_file(path: Location) -> str:
+    named = by_name(path.name)
+    if named in (*CONTAINERS, "csv"):
+        return named
+    if path.name in kaldi.FILES:
+        return "kaldi"
+    if folders.is_audio(path.name) or path.suffix.lower() in (".srt", ".vtt", ".lab"):
+        return "folder"
+    start = text_files.start_of(path).lstrip()
+    if named == "jsonl" or re.match(r'(\[\s*)?\{\s*"', start):
+        return "lhotse" if lhotse.is_lhotse(first_object(path)) else "jsonl"
+    if _SHARD_LIST.match(start):
+        return "webdataset"
+    if path.suffix.lower() == ".txt" and [path.name] in folders.transcripts_of(storage.names_in(path.parent)).values():
+        return "folder"
+    if "\0" not in start and re.search("[\t|;,]", start):
+        return "csv"
+    raise InputError(f"Cannot tell the format of {path}. {KNOWN} are read. If it is one of them, set Source.format.")
+
+
+def first_object(path: Location) -> dict[str, Any]:
+    """Empty if it cannot be read: the reader then says why."""
+    with contextlib.suppress(InputError):
+        for _, row in json_lines.objects(path, lhotse.MAX_LINE_CHARACTERS):
+            return row
+    return {}
+
+
+def reader_of(kind: str, files: Sequence[Location], root: Location, source: settings.Source) -> Reader:
+    if kind == "webdataset" and not by_name(files[0].name) and _SHARD_LIST.match(text_files.start_of(files[0])):
+        return container_reader(kind, [shard for path in files for shard in _listed_shards(path)], root, source)
+    if kind in CONTAINERS:
+        return container_reader(kind, files, root, source)
+    if kind == "jsonl":
+        return json_lines.JsonLinesReader(files, root)
+    if kind == "lhotse":
+        return lhotse.LhotseReader(files, root)
+    if kind == "csv":
+        return tables.TableReader(files, root, source.columns)
+    if kind == "folder":
+        return folders.SidecarReader(root, files)
+    if kind == "kaldi" and len(files) == 1:
+        return kaldi.KaldiReader(files[0].parent)
+    raise InputError(f"{source.path} names files, but the format '{kind}' is read from one folder. Give the folder.")
+
+
+def container_reader(kind: str, files: Sequence[Location | str], root: Location, source: settings.Source) -> Reader:
+    # Each brings a library that takes a while to load.
+    if kind == "parquet":
+        from spmd_asr.input_pipeline.sources.parquet import ParquetReader
+
+        return ParquetReader(files, root, source)
+    if kind == "webdataset":
+        from spmd_asr.input_pipeline.sources.webdataset import WebDatasetReader
+
+        return WebDatasetReader(files, root, source)
+    from spmd_asr.input_pipeline.sources.array_records import ArrayRecordReader
+
+    return ArrayRecordReader(files, root, source)
+
+
+def _listed_shards(path: Location) -> list[Location | str]:
+    """WeNet lists its tars in a text file."""
+    paths = AudioPaths(path.parent, chosen=False)
+    names = [paths.place(line.strip(), "") for _, line in text_files.lines(path) if line.strip()]
+    return [name if "://" in name else storage.locate(path.parent / name) for name in names]

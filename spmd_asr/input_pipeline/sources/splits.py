@@ -1,0 +1,59 @@
+"""Splits, as the names of files and folders tell them."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+
+from spmd_asr.errors import InputError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+_SAME = {"training": "train", "dev": "validation", "valid": "validation", "val": "validation", "testing": "test"}
+_USUAL = {"train", "validation", "test", "eval"}
+_SHARD_NUMBER = re.compile(r"[-_.]\d+-of-\d+.*|[-_.]\d{4,}$|^\d+$")
+_FILLER = re.compile(r"^(.*[-_.])?(cuts|manifest)[-_.](?=[a-z])|[-_.](cuts|manifest)$")
+
+
+def stem(name: str) -> str:
+    name = name.removesuffix(".gz")
+    return name.rpartition(".")[0] or name
+
+
+def split_of(name: str, *, shard: bool = False) -> str:
+    """`train-00000-of-00002.parquet`, `cuts_train.jsonl.gz` and `train_manifest.json` are all `train`."""
+    split = _SHARD_NUMBER.sub("", stem(name))
+    if shard and split == stem(name):
+        split = re.sub(r"[-_.]\d+$", "", split)
+    return _FILLER.sub("", split)
+
+
+def is_usual(name: str) -> bool:
+    """As `train`, `dev` and `test-clean` are."""
+    return _meaning(re.split(r"[-_.]", name)[0]) in _USUAL
+
+
+def find(wanted: str, splits: Collection[str]) -> str | None:
+    """`validation` finds `dev`, and the other way round."""
+    return wanted if wanted in splits else next((name for name in splits if _meaning(name) == _meaning(wanted)), None)
+
+
+def choose(splits: Collection[str], wanted: str | None, defaults: Sequence[str], corpus: object) -> str:
+    for name in [wanted] if wanted else defaults:
+        if (split := find(name, splits)) is not None:
+            if not wanted:
+                log.info("Reading the split '%s' of %s.", split, corpus)
+            return split
+    # A lone `validated.tsv` is the corpus. A lone `test.tsv` is not what someone who asks for `train` means.
+    if len(splits) == 1 and not wanted and not (defaults and _meaning(min(splits)) in _USUAL):
+        return min(splits)
+    asked = (
+        f"no split '{wanted}'" if wanted else f"no split {' or '.join(map(repr, defaults))}" if defaults else "splits"
+    )
+    raise InputError(
+        f"{corpus} has {asked}.{did_you_mean(wanted or '', splits)} Set Source.split to one of "
+        f"{', '.join(sorted(splits)):.500}, or give the path of one."
+    )
+
+
+def _meaning(name: str) -> str:
+    return _SAME.get(name.lower(), name.lower())

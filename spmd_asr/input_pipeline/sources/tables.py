@@ -1,0 +1,219 @@
+"""CSV and TSV, with the delimiter, the header and the use of quotes told from the first lines."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.audio import SUFFIXES
+from spmd_asr.input_pipeline.sources import columns, text_files, values
+from spmd_asr.input_pipeline.sources.reader import RawRow
+from spmd_asr.storage import Location
+
+MAX_LINES_IN_A_ROW = 100
+_SAMPLE_LINES = 200
+_DELIMITERS = "\t|;,"
+_DECIMAL_COMMA = re.compile(r"\d+,\d+")
+_SURELY_DECIMAL = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")
+_AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SUFFIXES)))})$", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dialect:
+    delimiter: str
+    names: list[str]
+    first_line: int  # of the rows
+    # Common Voice and LJSpeech never quote a cell, so there quotes around a transcript are part of it.
+    literal_quotes: bool
+    decimal_commas: bool
+
+
+class TableReader(text_files.TextReader):
+    def __init__(self, files: Sequence[Location], root: Location, chosen: Mapping[str, str | None]) -> None:
+        """`chosen` is `Source.columns`."""
+        super().__init__(files, root)
+        self._chosen = chosen
+
+    def rows(self) -> Iterator[RawRow]:
+        for path in self.files:
+            dialect, file = _dialect(path, self._chosen), text_files.relative(path, self.root)
+            names, width = dialect.names, len(dialect.names)
+            times = [name for name in names if columns.plain(name) in columns.time_names(self._chosen)]
+            for number, cells in _records(path, dialect):
+                if any(cells[width:]):
+                    raise text_files.bad_line(
+                        path,
+                        number,
+                        f"it has {len(cells)} cells for {width} columns. Put double quotes around a cell that holds "
+                        f"{dialect.delimiter!r}, and double the quotes inside it.",
+                    )
+                row: dict[str, Any] = values.row_of(list(itertools.zip_longest(names, cells[:width])))
+                for name in times if dialect.decimal_commas else ():
+                    if isinstance(row[name], str) and _DECIMAL_COMMA.fullmatch(row[name]):
+                        row[name] = row[name].replace(",", ".")
+                yield RawRow(row, file, number)
+
+
+def _records(path: Location, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
+    """Without empty rows, comments and repeats of the header."""
+    lines = itertools.islice(text_files.lines(path), dialect.first_line - 1, None)
+    ahead: collections.deque[tuple[int, str]] = collections.deque()
+    while item := (ahead.popleft() if ahead else next(lines, None)):
+        number, line = item
+        if line.startswith("#") and (line.startswith("# ") or dialect.delimiter not in line):
+            continue
+        cells, unclosed = _split(line, dialect.delimiter)
+        if unclosed:
+            ahead.extend(itertools.islice(lines, MAX_LINES_IN_A_ROW - 1 - len(ahead)))
+            if joined := _join(line, ahead, dialect):
+                cells = joined
+            elif dialect.delimiter in ",;":
+                problem = "a cell opens a double quote that is never closed. Close it, and double the quotes inside."
+                raise text_files.bad_line(path, number, problem)
+        elif dialect.literal_quotes and '"' in line:
+            cells = _with_literal_quotes(line, cells, dialect)
+        if any(cells) and cells[: len(dialect.names)] != dialect.names:
+            yield number, cells
+
+
+def _split(line: str, delimiter: str) -> tuple[list[str], bool]:
+    """The cells, and whether one opens a quote that the line does not close. Stray quotes are text."""
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(delimiter)], False
+    cells, unclosed = [], False
+    for cell in _matches(line, delimiter):
+        cells.append((cell["bare"] if cell["quoted"] is None else cell["quoted"].replace('""', '"')).strip())
+        unclosed = unclosed or cell["open"] is not None
+    return cells, unclosed
+
+
+@functools.cache
+def _cell_pattern(delimiter: str) -> re.Pattern[str]:
+    """The `csv` module will not do: it drops stray quotes, and one that is left open swallows the rows after it."""
+    mark, inside = re.escape(delimiter), '(?:[^"]++|"")*+'
+    quoted = rf' *+"(?P<quoted>{inside})" *+(?={mark}|\Z)'
+    return re.compile(rf'{mark}(?:{quoted}|(?P<open>(?= *+"{inside}\Z))?(?P<bare>[^{mark}]*+))')
+
+
+def _join(line: str, ahead: collections.deque[tuple[int, str]], dialect: _Dialect) -> list[str] | None:
+    """The cells of a row that goes on into the lines `ahead`, which it then takes. It never takes another row."""
+    for count, (_, more) in enumerate(ahead, 1):
+        alone = [cell.strip(' "') for cell in more.split(dialect.delimiter)]
+        whole = len(alone) >= len(dialect.names)
+        if whole and dialect.delimiter not in ",;" and '"' not in more:
+            return None
+        # Audio after the closing quote belongs to this row.
+        inside = len(more.partition('"')[0].split(dialect.delimiter)) if '"' in more else len(alone)
+        if len(alone) > 1 and any(map(_AUDIO_NAME.search, alone[:inside])):
+            return None
+        line += "\n" + more
+        if len(line) > text_files.MAX_LINE_CHARACTERS:
+            return None
+        cells, unclosed = _split(line, dialect.delimiter)
+        if not unclosed:
+            breaks = [cell for cell in cells if "\n" in cell]
+            if whole and dialect.delimiter not in ",;" and any(dialect.delimiter in cell for cell in breaks):
+                return None
+            if any(cell["bare"] and "\n" in cell["bare"] for cell in _matches(line, dialect.delimiter)):
+                return None
+            for _ in range(count):
+                ahead.popleft()
+            return cells
+    return None
+
+
+def _matches(line: str, delimiter: str) -> Iterator[re.Match[str]]:
+    return _cell_pattern(delimiter).finditer(delimiter + line)
+
+
+def _with_literal_quotes(line: str, cells: list[str], dialect: _Dialect) -> list[str]:
+    """Doubled quotes, or a delimiter inside a cell, still show that a spreadsheet wrote this one."""
+    bare = [cell.strip() for cell in line.split(dialect.delimiter)]
+    if len(bare) != len(cells):
+        return bare if len(bare) == len(dialect.names) else cells
+    return [cell if '"' in cell else typed for cell, typed in zip(cells, bare, strict=True)]
+
+
+def _dialect(path: Location, chosen: Mapping[str, str | None]) -> _Dialect:
+    lines = ((number, line) for number, line in text_files.lines(path) if line.strip(f' "{_DELIMITERS}'))
+    sample = dict(itertools.islice(lines, _SAMPLE_LINES))
+    if not sample:
+        return _Dialect(",", [], 1, literal_quotes=False, decimal_commas=False)
+    delimiter, top = _known_header(sample, chosen) or _first_full_row(sample, path)
+    header = _split(sample[top], delimiter)[0]
+    while not header[-1]:
+        header.pop()
+    rows = [_split(line, delimiter)[0] for number, line in sample.items() if number >= top]
+    headless = not _is_header(header, chosen) and _is_data(header, delimiter, chosen)
+    names = _names_by_position(rows, path, chosen) if headless else header
+    # A quoted first cell, or name, shows a program that quotes whatever it writes.
+    quotes_all = sample[top].lstrip().startswith('"') or (not headless and '"' in sample[top])
+    stray = any('"' in (cell["bare"] or "") for line in sample.values() for cell in _matches(line, delimiter))
+    never_quotes = headless or stray or "client_id" in map(columns.plain, names)
+    return _Dialect(
+        delimiter,
+        names,
+        first_line=top if headless else top + 1,
+        literal_quotes=delimiter in "\t|" and never_quotes and not quotes_all,
+        decimal_commas=delimiter == ";" or any(_SURELY_DECIMAL.fullmatch(cell) for row in rows for cell in row),
+    )
+
+
+def _is_header(cells: list[str], chosen: Mapping[str, str | None], *, both: bool = False) -> bool:
+    names = set(map(columns.plain, cells))
+    audio = not names.isdisjoint(columns.names_for("audio", chosen))
+    text = not names.isdisjoint(columns.names_for("text", chosen) + columns.names_for("segments", chosen))
+    return len(cells) > 1 and not _by_position(chosen) and (audio and text if both else audio)
+
+
+def _known_header(sample: dict[int, str], chosen: Mapping[str, str | None]) -> tuple[str, int] | None:
+    """The delimiter, and the line."""
+    for both, (number, line), delimiter in itertools.product((True, False), sample.items(), _DELIMITERS):
+        cells = _split(line, delimiter)[0]
+        if _is_header(cells, chosen, both=both) and not any(map(_AUDIO_NAME.search, cells)):
+            return delimiter, number
+    return None
+
+
+def _first_full_row(sample: dict[int, str], path: Location) -> tuple[str, int]:
+    """The delimiter that splits the most lines, and the first line that it splits. Those above it are titles."""
+    split = {
+        delimiter: [number for number, line in sample.items() if sum(map(bool, _split(line, delimiter)[0])) > 1]
+        for delimiter in _DELIMITERS
+    }
+    delimiter = max(split, key=lambda delimiter: len(split[delimiter]))
+    if not split[delimiter]:
+        raise InputError(
+            f"{path} has no line with two cells. A table needs a column for the audio and one for the text, "
+            "with commas, tabs, semicolons or | between them."
+        )
+    named = (number for number, line in sample.items() if any(map(_AUDIO_NAME.search, _split(line, delimiter)[0])))
+    return delimiter, min(split[delimiter][0], next(named, split[delimiter][0]))
+
+
+def _by_position(chosen: Mapping[str, str | None]) -> bool:
+    return (chosen.get("audio") or "").isdigit()
+
+
+def _is_data(cells: list[str], delimiter: str, chosen: Mapping[str, str | None]) -> bool:
+    numbered = delimiter in "\t|" and any(map(str.isdigit, cells[0]))  # as LJ001-0001 is
+    return numbered or _by_position(chosen) or any(map(_AUDIO_NAME.search, cells))
+
+
+def _names_by_position(rows: list[list[str]], path: Location, chosen: Mapping[str, str | None]) -> list[str]:
+    width = collections.Counter(map(len, rows)).most_common(1)[0][0]
+    if _by_position(chosen):
+        return [str(position) for position in range(1, max(width, len(rows[0])) + 1)]
+    if not any(_AUDIO_NAME.search(cell) for cell in rows[0][1:]):
+        if width <= 2:
+            return ["audio", "text"]
+        if width == 3 and any(row[1:2] == row[2:3] for row in rows if len(row) == 3):
+            return ["audio", "text", "normalized_text"]  # LJSpeech
+    raise InputError(
+        f"{path} has {width} columns and no header. Add one, or number the columns from 1, "
+        f"as in Source.columns={{'audio': '1', 'text': '{width}'}}."
+    )
