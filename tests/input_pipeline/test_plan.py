@@ -1,111 +1,133 @@
 import itertools
-from pathlib import Path
+from collections import Counter
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, strategies
 from hypothesis import settings as hypothesis_settings
 
-from spmd_asr.input_pipeline.index import Index
-from spmd_asr.input_pipeline.plan import Cursor, Plan
-from spmd_asr.input_pipeline.rows import RowLimits
-from spmd_asr.settings import Packing
+from spmd_asr import settings
+from spmd_asr.input_pipeline.feed import IndexedFeed
+from spmd_asr.input_pipeline.mixture import Mixture
+from spmd_asr.input_pipeline.plan import Cursor
+from tests.samples.indexes import LIMITS, composer_of, epoch_of, examples_of, index_of, made_up, plain, plan_of, rows_of
+from tests.samples.small_whisper import TINY, family_of
 
-LIMITS = RowLimits(16_000, 480_000, (64, 128, 256, 448), shared_tokens=5)
-
-
-def make_index(count, seed=0, **columns):
-    random = np.random.default_rng(seed)
-    seconds = np.minimum(random.gamma(3, 1.5, count) + 0.1, 30)
-    drawn = {
-        "samples": (seconds * 16_000).astype(int),
-        "tokens": 6 + (seconds * random.uniform(1, 14, count)).astype(int),
-        "language": random.choice(["en", "sv"], count),
-        "task": random.choice(["transcribe", "translate"], count),
-        "speaker": random.choice(["a", "b", None], count).tolist(),
-        "packable": random.random(count) < 0.9,
-        "dropped": [None] + ["reason" if draw < 0.1 else None for draw in random.random(count - 1)],
-    }
-    fixed = {name: value if isinstance(value, list) else [value] * count for name, value in columns.items()}
-    table = pa.table(drawn | fixed)
-    for name in ("speaker", "dropped"):
-        table = table.set_column(table.column_names.index(name), name, table[name].cast(pa.string()))
-    return Index(Path("data.jsonl"), table)
+seeded = hypothesis_settings(deadline=None, derandomize=True, max_examples=60, database=None)
+EVERYTHING = {"targets": {"bpe_dropout": 0.1}, "augmentation": {"speed_rate": 0.5, "speeds": (0.5, 1.1)}}
 
 
-def one_language(count, **columns):
-    return make_index(count, language="en", task="transcribe", packable=True, dropped=None, **columns)
-
-
-def epoch_of(plan, epoch=0):
-    for batch in plan.batches(Cursor(epoch)):
-        yield batch
-        if batch.following.epoch > epoch:
-            return
-
-
-def rows_of(plan, epoch=0):
-    return [row for batch in epoch_of(plan, epoch) for row in batch.rows if row]
-
-
-@hypothesis_settings(deadline=None, derandomize=True, max_examples=60, database=None)
+@seeded
 @given(strategies.integers(1, 400), strategies.integers(1, 12), strategies.integers(0, 99), strategies.booleans())
 def test_an_epoch_holds_each_kept_example_once_in_rows_that_fit(count, batch_size, seed, packed):
-    index = make_index(count, seed)
-    plan = Plan(index, LIMITS, Packing(enabled=packed), batch_size, seed)
-    assert sorted(itertools.chain(*rows_of(plan))) == index.kept.tolist()
+    index = made_up(count, seed)
+    plan = plan_of(index, batch_size, seed, packing={"enabled": packed}, **EVERYTHING)
+    assert sorted(examples_of(plan)) == index.kept.tolist()
     for batch in epoch_of(plan):
         assert len(batch.rows) == batch_size
-        for clips in (index.table.take(list(row)).to_pylist() for row in batch.rows if row):
-            tokens = sum(clip["tokens"] - 5 for clip in clips) + 5
+        for row in (row for row in batch.rows if row.examples):
+            clips, style = index.table.take(list(row.examples)).to_pylist(), row.style
+            text = sum(clip["timed_tokens" if style.timestamps == "segments" else "tokens"] - 5 for clip in clips)
+            tokens = 5 + text + style.prompt_tokens + 2 * len(clips) * (style.timestamps == "joins")
             assert tokens <= batch.bucket
-            assert sum(clip["samples"] for clip in clips) <= LIMITS.max_samples
-            assert len({(clip["language"], clip["task"]) for clip in clips}) == 1
+            assert (
+                sum(clip["samples"] / speed for clip, speed in zip(clips, row.speeds, strict=True))
+                <= LIMITS.max_samples
+            )
+            assert len({clip["group"] for clip in clips}) == 1
             assert len(clips) == 1 or (packed and tokens <= 256 and all(clip["packable"] for clip in clips))
+            assert len(clips) == 1 or style.timestamps != "segments"
+
+
+@seeded
+@given(strategies.integers(1, 200), strategies.sampled_from([1, 2, 3, 4, 6, 12]), strategies.integers(0, 99))
+def test_any_number_of_hosts_deals_out_the_same_rows(count, hosts, seed):
+    def rows_at(local):
+        index = made_up(count, seed)
+        feed = IndexedFeed(Mixture([index]), composer_of(**EVERYTHING), 12, seed, local)
+        return [[row.plan for row in order.rows] for order in itertools.islice(feed.orders(None), 4)]
+
+    parts = [rows_at(local.tolist()) for local in np.split(np.arange(12), hosts)]
+    assert [list(itertools.chain(*step)) for step in zip(*parts, strict=True)] == rows_at(range(12))
 
 
 def test_a_cursor_leads_to_the_same_batches_across_blocks_and_epochs():
-    plan = Plan(make_index(20_000), LIMITS, Packing(), 32, seed=3)
-    batches = list(itertools.islice(plan.batches(Cursor()), 400))
+    mixture = Mixture([made_up(17_000), made_up(3000, seed=1)], weights=[1, 1])
+    plan = plan_of(mixture, 32, seed=3, **EVERYTHING)
+    batches = list(itertools.islice(plan.batches(Cursor()), 500))
     turns = [place for place, batch in enumerate(batches[:-4]) if batch.following.batch == 0]
     assert [batches[place].following for place in turns[:2]] == [Cursor(0, 1), Cursor(1, 0)]
     for place in (0, 17, turns[0] - 1, turns[0], turns[1]):
         assert list(itertools.islice(plan.batches(batches[place].following), 3)) == batches[place + 1 : place + 4]
 
 
+@pytest.mark.parametrize(
+    ("options", "counts"), [({}, [90, 10]), ({"weights": [1, 3]}, [25, 75]), ({"temperature": 2}, [75, 25])]
+)
+def test_each_corpus_has_its_share_and_repeats_no_example_before_it_has_used_them_all(options, counts):
+    plan, seen = plan_of(Mixture([plain(90), plain(10)], **options), 4), Counter()
+    for epoch in range(5):
+        examples = examples_of(plan, epoch)
+        assert [sum(example < 90 for example in examples), sum(example >= 90 for example in examples)] == counts
+        seen.update(examples)
+        for corpus in (range(90), range(90, 100)):
+            assert np.ptp([seen[example] for example in corpus]) <= 1
+
+
+def test_prompts_timestamps_silence_and_speeds_come_at_their_rates():
+    index = plain(6000, tokens=20, timed_tokens=30, prompt_tokens=50, silent=[True] * 2000 + [False] * 4000)
+    targets = {"prompt_rate": 0.3, "timestamp_rate": 0.6, "no_speech_rate": 0.1}
+    rows = rows_of(plan_of(index, 8, targets=targets, packing={"enabled": False}, augmentation={"speed_rate": 0.4}))
+    assert sum(row.examples[0] < 2000 for row in rows) == pytest.approx(200, abs=40)
+    assert np.mean([row.style.prompt_tokens == 50 for row in rows]) == pytest.approx(0.3, abs=0.03)
+    assert np.mean([row.style.timestamps == "segments" for row in rows]) == pytest.approx(0.6, abs=0.03)
+    speeds = Counter(row.speeds[0] for row in rows)
+    assert [speeds[speed] / len(rows) for speed in (0.9, 1, 1.1)] == pytest.approx([0.2, 0.6, 0.2], abs=0.03)
+
+
 def test_seeds_and_epochs_pack_differently():
-    plans = [Plan(one_language(200), LIMITS, Packing(), 4, seed) for seed in (0, 1)]
-    orders = [set(rows_of(plans[0])), set(rows_of(plans[0], epoch=1)), set(rows_of(plans[1]))]
+    plans = [plan_of(plain(200), 4, seed) for seed in (0, 1)]
+    orders = [{row.examples for row in rows_of(*where)} for where in ((plans[0], 0), (plans[0], 1), (plans[1], 0))]
     assert all(len(one & other) < 5 for one, other in itertools.combinations(orders, 2))
 
 
-def test_a_quarter_of_the_rows_stay_single_and_the_rest_are_full():
-    index = one_language(3000, tokens=20)
-    rows, samples = rows_of(Plan(index, LIMITS, Packing(), 8, 0)), index.column("samples")
-    assert np.mean([len(row) == 1 for row in rows]) == pytest.approx(0.25, abs=0.01)
-    assert np.mean([samples[list(row)].sum() for row in rows if len(row) > 1]) > 0.9 * LIMITS.max_samples
+def test_a_quarter_of_the_rows_stay_single_and_a_share_of_the_rest_gets_timestamps():
+    rows = rows_of(plan_of(plain(6000, tokens=20), 8))
+    assert np.mean([len(row.examples) == 1 for row in rows]) == pytest.approx(0.25, abs=0.01)
+    assert np.mean([row.style.timestamps == "joins" for row in rows if row.packed]) == pytest.approx(0.2, abs=0.04)
+    assert not any(row.style.timestamps for row in rows if not row.packed)
+
+
+@pytest.mark.parametrize(("name", "language"), [("common-voice/tw/train.tsv", "tw"), ("librispeech/all.jsonl", "en")])
+def test_rows_chosen_for_packing_are_at_least_85_percent_speech(shared_data, name, language):
+    rows = family_of(TINY, settings.Targets(language=language, language_aliases={"tw": "sw"})).rows
+    index = index_of(shared_data / name, rows)
+    plan, samples = plan_of(index, 4, limits=rows.limits), index.column("samples")
+    for epoch in range(3):
+        fill = np.mean([samples[list(row.examples)].sum() for row in rows_of(plan, epoch) if row.packed]) / 480_000
+        print(f"{name}: {fill:.1%}")
+        assert fill >= 0.85
 
 
 def test_a_row_takes_its_own_speaker_first_and_then_others():
-    speakers = ["a"] * 8 + ["b"] * 7
-    index = one_language(15, samples=6 * 16_000, tokens=10, speaker=speakers)
-    rows = rows_of(Plan(index, LIMITS, Packing(single_share=0), 1, 0))
-    assert [len(row) for row in rows] == [5, 5, 5]
-    assert sorted(len({speakers[example] for example in row}) for row in rows)[:2] != [2, 2]
+    voices = [0] * 8 + [1] * 7
+    rows = rows_of(plan_of(plain(15, samples=6 * 16_000, tokens=10, voice=voices), 1, packing={"single_share": 0}))
+    assert [len(row.examples) for row in rows] == [5, 5, 5]
+    assert sorted(len({voices[example] for example in row.examples}) for row in rows)[:2] != [2, 2]
     for row in rows:
-        assert len(list(itertools.groupby(speakers[example] for example in row))) <= 2
+        assert len(list(itertools.groupby(voices[example] for example in row.examples))) <= 2
 
 
 def test_epochs_become_steps():
-    plan = Plan(one_language(40), LIMITS, Packing(enabled=False), 4, 0)
+    plan = plan_of(plain(40), 4, packing={"enabled": False})
     assert [plan.steps_in(epochs) for epochs in (0.01, 1, 2.5)] == [1, 10, 25]
 
 
 def test_the_order_that_stored_cursors_point_into_never_changes():
     samples, tokens = [40_000 * (1 + n % 7) for n in range(16)], [8 + 9 * (n % 5) for n in range(16)]
-    index = one_language(16, samples=samples, tokens=tokens, speaker=["a", "b"] * 8)
-    assert [(batch.rows, batch.bucket) for batch in epoch_of(Plan(index, LIMITS, Packing(), 2, 7), 1)] == [
+    index = plain(16, samples=samples, tokens=tokens, voice=[0, 1] * 8)
+    batches = epoch_of(plan_of(index, 2, 7, packing={"timestamp_share": 0}), 1)
+    assert [(tuple(row.examples for row in batch.rows), batch.bucket) for batch in batches] == [
         (((13, 1, 15), (5,)), 64),
         (((9, 3, 11), (8, 0, 10, 2, 14, 7)), 128),
         (((6, 4), (12,)), 64),

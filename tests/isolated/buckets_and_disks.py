@@ -14,11 +14,12 @@ from spmd_asr import storage
 from spmd_asr.cli.main import main
 from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.audio import UnreadableAudioError, read_audio
+from spmd_asr.input_pipeline.utterance import Utterance
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.training import cluster, locks
 from spmd_asr.training.checkpoints import saved_steps
 from tests.isolated import emulator
-from tests.samples import runs
+from tests.samples import corpus, runs, shards
 from tests.samples.hosts import run_hosts
 
 ROOT = f"gs://{emulator.BUCKET}"
@@ -91,6 +92,24 @@ def test_two_hosts_share_a_bucket_and_keep_compiled_programs_there(cli, command,
     assert "Resuming from step 2" in cli(*shared).err
 
 
+def test_shards_are_prepared_into_a_bucket_and_read_from_it(cli, command, bucket, tones, tmp_path):
+    cli("prepare", f"{ROOT}/data/train.jsonl", "--output", f"{ROOT}/prepared", "--workers", 1)
+    storage.copy_files(
+        shards.write_shards(tmp_path / "in", corpus.rows_of(tones / "train.jsonl"), 2)[0].parent,
+        storage.locate(f"{ROOT}/parquet"),
+    )
+    for name, streaming in (("prepared", False), ("parquet", True)):
+        options = [
+            "--train-data",
+            f"{ROOT}/{name}",
+            f"Data.streaming={streaming}",
+            "Data.shuffle_window=16",
+            "--no-pack",
+        ]
+        cli(*command(tmp_path / name, *options))
+        assert runs.column(tmp_path / name, "train/clips") == [8, 16, 24, 32]
+
+
 def test_a_checkpoint_that_cannot_be_reached_does_not_count_as_damaged(cli, command, bucket, server, monkeypatch):
     cli(*command(f"{ROOT}/denied"))
     monkeypatch.setattr(server, "fault", lambda method, name, _: 403 if "4/params/" in name and "/d/" in name else None)
@@ -100,20 +119,21 @@ def test_a_checkpoint_that_cannot_be_reached_does_not_count_as_damaged(cli, comm
 
 
 def test_a_network_error_is_retried_and_never_counts_as_a_corrupt_clip(bucket, server, monkeypatch):
-    clip, tries = storage.locate(f"{ROOT}/data/test0.wav"), collections.Counter()
+    root, tries = storage.locate(f"{ROOT}/data"), collections.Counter()
+    clip, absent = (Utterance("", name, "", 1, duration=0.3) for name in ("test0.wav", "absent.wav"))
 
     def fail_once(method, name, is_download):
         tries[is_download] += 1
         return 503 if is_download and tries[is_download] == 1 else None
 
     monkeypatch.setattr(server, "fault", fail_once)
-    assert len(read_audio(clip, 0, 0.3, 16_000)) == 4800
+    assert len(read_audio(root, clip, 16_000)) == 4800
     assert tries[True] == 2
     monkeypatch.setattr(server, "fault", lambda method, name, is_download: 403 if is_download else None)
     with pytest.raises(OSError, match="Forbidden"):
-        read_audio(clip, 0, 0.3, 16_000)
+        read_audio(root, clip, 16_000)
     with pytest.raises(UnreadableAudioError, match="does not exist"):
-        read_audio(clip.parent / "absent.wav", 0, 0.3, 16_000)
+        read_audio(root, absent, 16_000)
 
 
 def test_an_export_that_is_cut_short_lacks_its_marker(bucket, server, monkeypatch):

@@ -14,11 +14,11 @@ STEPS, HEARTBEAT_SECONDS = 30, 20
 NOTE_READS = """
 from spmd_asr.input_pipeline import audio
 def noting(read):
-    def noted(path, *rest, **options):
-        print(f"<{read.__name__} {path.stem}>", flush=True)
-        return read(path, *rest, **options)
+    def noted(root, utterance, *rest, **options):
+        print(f"<{read.__name__} {utterance.id}>", flush=True)
+        return read(root, utterance, *rest, **options)
     return noted
-audio.read_audio, audio.seconds_after = noting(audio.read_audio), noting(audio.seconds_after)
+audio.read_audio, audio.seconds_of = noting(audio.read_audio), noting(audio.seconds_of)
 """
 
 
@@ -67,7 +67,7 @@ def test_each_host_reads_only_its_rows_and_one_builds_the_index_and_reports(unbr
     counts = [len(reads(unbroken, host, "read_audio")) for host in (0, 1)]
     assert sum(counts) == runs.column(unbroken.workdir, "train/clips")[-1] + 1
     assert min(counts) > 0.35 * sum(counts)
-    assert [len(reads(unbroken, host, "seconds_after")) for host in (0, 1)] == [97, 0]
+    assert [len(reads(unbroken, host, "seconds_of")) for host in (0, 1)] == [97, 0]
     assert ["step 30/30" in unbroken.output(host) for host in (0, 1)] == [True, False]
     assert "process_id = None" in (unbroken.workdir / "config.gin").read_text()
 

@@ -204,11 +204,13 @@ def test_the_loss_is_pytorchs_cross_entropy_and_ignores_vocabulary_padding(smoot
     logits[..., 11:] = 50
     expected = [
         torch.nn.functional.cross_entropy(
-            torch.tensor(logits[row, :count, :11]),
-            torch.tensor(tokens[row, 1 : count + 1]),
+            torch.tensor(logits[row, start : start + count, :11]),
+            torch.tensor(tokens[row, start + 1 : start + count + 1]),
             reduction="sum",
             label_smoothing=smoothing,
         )
-        for row, count in enumerate((5, 2))
+        for row, (start, count) in enumerate([(0, 5), (2, 2)])
     ]
-    np.testing.assert_allclose(next_token_loss(logits, tokens, np.array([5, 2]), 11, smoothing), expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        next_token_loss(logits, tokens, np.array([0, 2]), np.array([5, 2]), 11, smoothing), expected, rtol=1e-5
+    )

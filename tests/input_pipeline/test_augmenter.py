@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import soundfile
+
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.augmenter import Augmenter
+from spmd_asr.models.dropout import Keys
+from spmd_asr.models.spec_augment import spec_augment
+from spmd_asr.settings import Augmentation
+from tests.samples.corpus import tone
+
+SPEECH = tone(1000, 1).astype(np.float32)
+
+
+def augmented(samples=SPEECH, speed=1, address=0, **options):
+    return Augmenter(Augmentation(**options), 16_000)(samples, speed, address)
+
+
+def decibels(samples, reference=SPEECH):
+    return 10 * np.log10(np.mean(samples**2) / np.mean(reference**2))
+
+
+def test_nothing_changes_by_default():
+    np.testing.assert_array_equal(augmented(), SPEECH)
+
+
+def test_speed_changes_length_and_pitch():
+    faster = augmented(speed=1.25)
+    assert len(faster) == 12_800
+    assert np.abs(np.fft.rfft(faster)).argmax() * 16_000 / len(faster) == 1250
+
+
+def test_gain_is_drawn_by_address_from_its_range_at_its_rate():
+    gains = np.array([decibels(augmented(address=n, gain_rate=0.5, gain_db=(-9, -3))) for n in range(200)])
+    changed = gains[gains < -0.001]
+    assert len(changed) == pytest.approx(100, abs=20)
+    assert (changed.min(), changed.max()) == pytest.approx((-9, -3), abs=0.3)
+    assert decibels(augmented(address=7, gain_rate=0.5, gain_db=(-9, -3))) == gains[7]
+
+
+@pytest.mark.parametrize("noise_seconds", [0.2, 5])
+def test_noise_is_added_at_the_asked_ratio(tmp_path, noise_seconds):
+    (tmp_path / "street").mkdir()
+    soundfile.write(
+        tmp_path / "street" / "a.wav", np.random.default_rng(0).normal(0, 0.2, int(noise_seconds * 8000)), 8000
+    )
+    noise = augmented(noise_folder=str(tmp_path), noise_rate=1, noise_snr_db=(10, 10)) - SPEECH
+    assert decibels(noise) == pytest.approx(-10, abs=0.01)
+    assert decibels(noise[-4000:]) == pytest.approx(-10, abs=1)
+
+
+def test_a_folder_without_readable_noise_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds no audio"):
+        augmented(noise_folder=str(tmp_path))
+    (tmp_path / "a.wav").write_text("not audio")
+    with pytest.raises(InputError, match=r"a\.wav"):
+        augmented(noise_folder=str(tmp_path))
+
+
+@pytest.mark.parametrize(("frequency", "passes"), [(100, False), (400, True), (3300, True), (5000, False)])
+def test_a_telephone_passes_its_band(frequency, passes):
+    level = decibels(augmented(tone(frequency, 1).astype(np.float32), telephone_rate=1)[1000:-1000])
+    assert abs(level) < 0.2 if passes else level < -40
+
+
+def test_spec_augment_masks_bounded_stretches_of_each_rows_own_audio():
+    keys, frames = Keys.for_rows(jax.random.key(0), jnp.arange(64)), jnp.full(64, 100)
+
+    def masked(keys=keys, **options):
+        return np.array(spec_augment(jnp.ones((64, 200, 80)), frames, Augmentation(**options), keys) == 0)
+
+    times, bands = masked(time_masks=1, time_mask_share=0.1), masked(frequency_masks=1, frequency_mask_share=0.25)
+    assert set(times.all(axis=2).sum(axis=1)) == set(range(11))
+    assert 18 <= bands[:, :100].all(axis=1).sum(axis=1).max() <= 20
+    assert not (times | bands)[:, 100:].any()
+    assert len(np.unique(times, axis=0)) > 50
+    assert not masked(keys=None, time_masks=2, frequency_masks=2).any()

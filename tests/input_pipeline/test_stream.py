@@ -1,0 +1,126 @@
+import itertools
+import json
+import tracemalloc
+from collections import Counter
+
+import pytest
+
+from spmd_asr import settings
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.examples import Examiner
+from spmd_asr.input_pipeline.sources.corpus import open_corpus
+from spmd_asr.input_pipeline.stream import Group, StreamFeed
+from tests.samples import corpus, flaky_server, shards
+from tests.samples.indexes import composer_of
+from tests.samples.small_whisper import family_of
+
+ALONE = Group(0, 1, rows=4)
+
+
+@pytest.fixture(scope="module")
+def folder(tones, tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("shards"), corpus.rows_of(tones / "train.jsonl")
+    shards.write_shards(folder / "parquet", rows, 4)
+    shards.write_shards(folder / "tar", rows, 2, "tar")
+    shards.write_shards(folder / "small", corpus.rows_of(tones / "test.jsonl"), 1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def feed_of(small_model):
+    rows = family_of(small_model).rows
+
+    def make(*paths, group=ALONE, window=24, weights=None, packing=None, **source):
+        corpora = [open_corpus(settings.Source(path=str(path), **source), ["train"], streaming=True) for path in paths]
+        composer = composer_of(rows.limits, packing=packing, augmentation={"speed_rate": 0.5})
+        examiner = Examiner(rows, settings.Data(), training=True)
+        return StreamFeed(corpora, weights, examiner, composer, window=window, seed=0, group=group)
+
+    return make
+
+
+def take(feed, steps, cursor=None):
+    """Each batch's rows, by their clips' ids and their draws, and the cursor after it."""
+    return [
+        (
+            [([row.find(example).utterance.id for example in row.plan.examples], row.plan[1:]) for row in order.rows],
+            json.loads(json.dumps(order.place.following)),
+        )
+        for order in itertools.islice(feed.orders(cursor), steps)
+    ]
+
+
+def ids(batches):
+    return [id_ for rows, _ in batches for clips, _ in rows for id_ in clips]
+
+
+@pytest.mark.parametrize(("name", "groups"), [("parquet", 1), ("parquet", 2), ("tar", 2), ("tar", 4)])
+def test_the_groups_together_see_each_clip_once_a_pass_in_a_new_order(feed_of, folder, name, groups):
+    steps = 96 // groups // 4
+    feeds = [feed_of(folder / name, group=Group(n, groups, 4), packing={"enabled": False}) for n in range(groups)]
+    batches = [take(feed, 2 * steps) for feed in feeds]
+    first, second = (ids(itertools.chain(*(own[at : at + steps] for own in batches))) for at in (0, steps))
+    assert sorted(first) == sorted(second) == sorted(f"train{number}" for number in range(96))
+    assert first != second
+
+
+@pytest.mark.parametrize("name", ["parquet", "tar"])
+def test_every_cursor_leads_to_the_same_packed_and_mixed_batches(feed_of, folder, name):
+    feed = feed_of(folder / name, folder / "small", weights=[3, 1])
+    batches = take(feed, 24)
+    for step in range(0, 21, 2):
+        assert take(feed, 3, batches[step][1]) == batches[step + 1 : step + 4]
+    assert len(ids(batches)) > 1.8 * 24 * 4
+    assert sum(id_.startswith("test") for id_ in ids(batches)) / len(ids(batches)) == pytest.approx(0.25, abs=0.08)
+
+
+def test_a_flaky_server_gives_the_same_batches_and_a_resume_replays_nothing(feed_of, folder):
+    expected = take(feed_of(folder / "parquet", window=8), 9)
+    with flaky_server.serve(folder, fault=flaky_server.every(9)) as server:
+        feed = feed_of(f"{server.url}/parquet/train-{{00000..00003}}-of-00004.parquet", window=8)
+        assert take(feed, 9) == expected
+        assert server.faults >= 2
+
+    with flaky_server.serve(folder) as server:
+        feed = feed_of(f"{server.url}/parquet/train-{{00000..00003}}-of-00004.parquet", window=8)
+        late, before = take(feed_of(folder / "parquet", window=8), 200)[-2:], server.bytes_sent
+        assert take(feed, 1, late[0][1]) == late[1:]
+        assert server.bytes_sent - before < 0.7 * sum(file.stat().st_size for file in (folder / "parquet").iterdir())
+
+
+def test_a_limit_and_a_mapper_hold_in_a_stream(feed_of, folder):
+    def without_voice_0(row):
+        return None if row["speaker"] == "voice0" else row
+
+    seen = Counter(ids(take(feed_of(folder / "parquet", limit=30, mapper=without_voice_0), 20)))
+    assert seen.keys() == {f"train{number}" for number in range(30) if number % 3}
+
+
+def test_memory_levels_off(feed_of, folder):
+    orders = feed_of(folder / "tar").orders(None)
+    tracemalloc.start()
+    try:
+        levels = [max(tracemalloc.get_traced_memory()[0] for _ in itertools.islice(orders, 40)) for _ in range(3)]
+    finally:
+        tracemalloc.stop()
+    assert levels[2] < 1.3 * levels[0]
+
+
+def test_corrupt_clips_are_counted_once_and_a_stream_of_nothing_else_stops(feed_of, tones, tmp_path):
+    rows = corpus.rows_of(tones / "train.jsonl")[:24]
+    broken = [row | {"audio": str(tones / "train.jsonl")} for row in rows]
+    shards.write_shards(tmp_path / "some", broken[:4] + rows[4:], 1)
+    orders = itertools.islice(feed_of(tmp_path / "some", packing={"enabled": False}).orders(None), 5)
+    assert sum(row.unreadable for order in orders for row in order.rows) == 4
+    shards.write_shards(tmp_path / "all", broken, 1)
+    with pytest.raises(InputError, match="24 for unreadable audio"):
+        take(feed_of(tmp_path / "all"), 1)
+
+
+def test_what_cannot_be_streamed_is_refused_up_front(feed_of, folder, tones):
+    with pytest.raises(InputError, match="spmd-asr prepare"):
+        feed_of(tones / "train.jsonl")
+    with pytest.raises(InputError, match="no token for the language 'tw'"):
+        feed_of(folder / "tar", language="tw")
+    with pytest.raises(InputError, match="Give --steps"):
+        feed_of(folder / "tar").steps_in(1)
