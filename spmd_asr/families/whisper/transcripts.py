@@ -19,7 +19,11 @@ _TICK_MILLISECONDS = 20
 
 
 def spoken_text(transcript: str) -> str:
-    return "" if transcript.strip() in _NO_SPEECH else _TIMESTAMP.sub(" ", transcript)
+    return (
+        ""
+        if transcript.strip() in _NO_SPEECH
+        else " ".join(filter(None, map(str.strip, _TIMESTAMP.split(transcript)[::2])))
+    )
 
 
 def has_timestamps(transcript: str) -> bool:
