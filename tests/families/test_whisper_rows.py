@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import transformers
+from hypothesis import given, strategies
+from hypothesis import settings as hypothesis_settings
 
 from spmd_asr.errors import InputError
 from spmd_asr.families.whisper import rows as whisper_rows
@@ -71,6 +73,14 @@ def test_ids_come_from_the_checkpoint_and_loss_covers_one_end_token(rows_for, si
 def test_a_row_is_what_transformers_makes_of_the_text_with_a_leading_space(rows_for, text):
     tokenizer = transformers.WhisperTokenizer.from_pretrained(TINY, language="sv", task="translate")
     assert rows_for(language="sv", task="translate").tokens([clip(text)]) == tokenizer(" " + text).input_ids
+
+
+@hypothesis_settings(deadline=None, derandomize=True, max_examples=300, database=None)
+@given(
+    strategies.lists(strategies.sampled_from([*" \t\n\u00a0'.,<|>sé7語", "the", " the", "'ll", "<|1.5|>"])).map("".join)
+)
+def test_a_measured_length_is_the_rows_length(rows_for, text):
+    assert rows_for().measure_one(said(text)).tokens == len(rows_for().tokens([clip(text)]))
 
 
 def test_a_literal_special_token_stays_text(rows_for):

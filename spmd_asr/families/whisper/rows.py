@@ -46,7 +46,7 @@ class WhisperRows:
         self.fingerprint = repr((vocabulary.fingerprint, arch.window_samples, longest, tokens, rules))
 
     def measure(self, utterances: Sequence[Utterance]) -> list[Measure]:
-        """Most rows are plain text, which is tokenised in one parallel call."""
+        """Most rows are plain text, whose tokens need only be counted."""
         lengths = self._vocabulary.lengths([self._transcripts.prepared(utterance.text) for utterance in utterances])
         return list(map(self._measure, utterances, lengths))
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from spmd_asr.families.whisper.bpe_dropout import DroppingEncoder
 from spmd_asr.models.files import GENERATION_CONFIG, ModelFiles
 
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+_MOST_WORDS_REMEMBERED = 1_000_000
 _FIRST_MULTILINGUAL_SIZE = 51865
 
 
@@ -28,6 +30,9 @@ class Vocabulary:
         plain = definition | bare
         serialised = json.dumps(plain | {"model": definition["model"] | {"dropout": None}})
         self._tokenizer = tokenizers.Tokenizer.from_str(serialised)
+        splitter = definition.get("pre_tokenizer") or {}
+        self._splits_at_spaces = splitter.get("type") == "ByteLevel" and splitter.get("use_regex", True)
+        self._word_lengths: dict[str, int] = {}
 
         self.end = self.special("<|endoftext|>")
         self.start = self.special("<|startoftranscript|>")
@@ -56,7 +61,17 @@ class Vocabulary:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def lengths(self, texts: list[str]) -> list[int]:
-        return list(map(len, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)))
+        """The tokens in each text, which starts with a space. No token spans two words, so each word is counted once."""
+        known = self._word_lengths if len(self._word_lengths) < _MOST_WORDS_REMEMBERED else {}
+        words = [
+            text[1:].split(" ") if self._splits_at_spaces and text.isprintable() and "  " not in text else [text[1:]]
+            for text in texts
+        ]
+        new = list(set(itertools.chain.from_iterable(words)).difference(known))
+        encoded = self._tokenizer.encode_batch_fast([word and " " + word for word in new], add_special_tokens=False)
+        known.update(zip(new, map(len, encoded), strict=True))
+        self._word_lengths = known
+        return [sum(map(known.__getitem__, own)) for own in words]
 
     def encode_dropping(self, rate: float, draw: random.Random, text: str) -> list[int]:
         words = (word for word, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(text))
