@@ -26,7 +26,7 @@ class Source(Group):
     for one, as in `{'path': 'sv.tsv', 'language': 'sv', 'weight': 2}`."""
 
     path: Text | None = None
-    """A file, a folder, a pattern with `*`, a `gs://` or `https://` URL, or the name of a data set on the Hub."""
+    """A file, a folder, a pattern (`*`, `{000..009}`), a `gs://` or `https://` URL, or a Hub `owner/name`."""
     format: Format = "auto"
     """`auto` tells from the names and content of the files."""
     config: Text | None = None
@@ -38,7 +38,8 @@ class Source(Group):
     cache_dir: Text | None = None
     """Where Hub downloads are kept. None means the Hugging Face default."""
     audio_root: Text | None = None
-    """The folder that relative audio paths start from. None means the format's usual one."""
+    """The folder that relative audio paths start from, and where another machine's absolute paths are looked for by
+    their ends. None means the format's usual one."""
     columns: dict[Text, Text | None] = dataclasses.field(default_factory=dict)
     """The corpus's own names for our columns, where they are not the usual ones: `{'text': 'raw_transcription'}`.
     None ignores a column."""

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from spmd_asr import settings
 from spmd_asr.errors import InputError, did_you_mean
+from spmd_asr.input_pipeline.containers import COMMAND
 from spmd_asr.input_pipeline.sources import values
 from spmd_asr.input_pipeline.sources.reader import Embedded, RawRow
 from spmd_asr.input_pipeline.utterance import Utterance
-
-COMMAND = "command"  # the `part` of an utterance whose `audio` is a shell command
 
 # Our own name wins. Among the others, two for `audio` or `text` are an error, and elsewhere the earlier one wins.
 USUAL_NAMES = {
@@ -103,7 +102,7 @@ class Columns:
         if offset:
             utterance.offset = seconds(row[offset], offset) or 0.0
         if duration:
-            utterance.duration = seconds(row[duration], duration)
+            utterance.duration = values.duration(row[duration], duration)
         if end and (last := seconds(row[end], end)) is not None:
             if last < utterance.offset:
                 raise ValueError(f"'{end}' is {last} s, before the start at {utterance.offset} s. Correct the times.")

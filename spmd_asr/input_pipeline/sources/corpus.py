@@ -28,6 +28,9 @@ class Corpus:
         self.root = storage.locate(source.audio_root) if source.audio_root else reader.root
         self.mapper_dropped = 0
         self._reader = reader
+        # Taken before a hook has run, since that may change what it holds.
+        fields = {field.name for field in dataclasses.fields(source)} - _NOT_IN_FINGERPRINT
+        self._settings = hooks.describe({field: getattr(source, field) for field in fields})
         self._columns = Columns(source)
         self._paths = self._new_paths()
         self._file, self._folder = "", ""
@@ -36,12 +39,11 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """Changes whenever the utterances may have, and not with a move or another host."""
-        fields = (field.name for field in dataclasses.fields(self.source) if field.name not in _NOT_IN_FINGERPRINT)
-        parts = [self._reader.fingerprint(), {name: getattr(self.source, name) for name in fields}]
+        parts = [self._reader.fingerprint(), self._settings]
         if self.source.audio_root or not self.shards():  # where the audio was found is part of each utterance
             first = Corpus(self.source, self.name, self._reader).utterances()
-            parts.append({"audio": [utterance.audio for utterance in itertools.islice(first, audio_paths.PROBES)]})
-        return hashlib.sha256(hooks.describe(parts).encode()).hexdigest()[:16]
+            parts += [utterance.audio for utterance in itertools.islice(first, audio_paths.PROBES)]
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
     def shards(self) -> Sequence[Shard]:
         return self._reader.shards()

@@ -4,6 +4,7 @@ import os
 import re
 import urllib.parse
 from collections.abc import Sequence
+from pathlib import Path
 
 from spmd_asr import settings, storage
 from spmd_asr.errors import InputError, did_you_mean
@@ -13,8 +14,7 @@ from spmd_asr.storage import Location
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_SPLITS = {"clip_durations", "reported", "validated_sentences", "unvalidated_sentences"}  # Common Voice's
-_LHOTSE_PART = re.compile(r"(recordings|supervisions).*\.jsonl")
-_MOST_JSON_MANIFESTS = 100  # more are notes on single recordings
+_MOST_TO_LOOK_INTO = 100
 
 
 def detect(source: settings.Source, default_splits: Sequence[str], *, streaming: bool) -> tuple[str, Reader]:
@@ -30,6 +30,8 @@ def detect(source: settings.Source, default_splits: Sequence[str], *, streaming:
     path = storage.locate(text)
     if not patterns.is_pattern(text) or path.exists():
         if path.is_dir():
+            if source.format == "auto" and _is_saved_data_set(path):
+                return _on_hub(source, default_splits, streaming=streaming)
             return _in_folder(path, _folder_name(path), source, source.split, default_splits)
         if path.exists():
             return _in_files([path], path.parent, splits.stem(path.name), source)
@@ -41,6 +43,12 @@ def detect(source: settings.Source, default_splits: Sequence[str], *, streaming:
         )
     root = patterns.fixed_folder(text)
     return _in_files(patterns.matches(text), root, _pattern_name(text) or _folder_name(root), source)
+
+
+def _is_saved_data_set(folder: Location) -> bool:
+    from spmd_asr.input_pipeline.sources import hub
+
+    return not storage.in_bucket(folder) and hub.is_saved(Path(folder))
 
 
 def _on_hub(source: settings.Source, default_splits: Sequence[str], *, streaming: bool) -> tuple[str, Reader]:
@@ -124,15 +132,17 @@ def _manifests(folder: Location, names: Sequence[str], source: settings.Source) 
     kind = kinds.get(source.format, source.format)
     listed = {name: formats.by_name(name) for name in names if splits.stem(name) not in _NOT_SPLITS}
     paths = [folder / name for name, found in listed.items() if found and kind in (None, found)]
-    unsure = {path for path in paths if path.name.endswith(".json") or _LHOTSE_PART.search(path.name)}
-    few = len(unsure) <= _MOST_JSON_MANIFESTS
-    return [path for path in paths if path not in unsure or (few and _lists_audio(path, source))]
+    if len(paths) > _MOST_TO_LOOK_INTO:  # shards, or a .json of notes for each recording
+        return [path for path in paths if not path.name.endswith(".json")]
+    return [path for path in paths if listed[path.name] != "jsonl" or _may_list_audio(path, source)]
 
 
-def _lists_audio(path: Location, source: settings.Source) -> bool:
+def _may_list_audio(path: Location, source: settings.Source) -> bool:
     row = formats.first_object(path)
-    names = set(map(columns.plain, row))
-    return lhotse.is_cut(row) or not names.isdisjoint(columns.names_for("audio", source.columns))
+    if lhotse.is_lhotse(row):
+        return lhotse.is_cut(row)
+    has_audio = not set(map(columns.plain, row)).isdisjoint(columns.names_for("audio", source.columns))
+    return has_audio or not path.name.endswith(".json")
 
 
 def _by_split(files: Sequence[Location]) -> dict[str, list[Location]]:

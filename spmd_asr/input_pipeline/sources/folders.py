@@ -1,6 +1,5 @@
 """Folders with no manifest: LibriSpeech's layout, and audio beside its transcript or subtitles."""
 
-import functools
 import hashlib
 import logging
 import os
@@ -97,7 +96,10 @@ class SidecarReader(_FolderReader):
     def __init__(self, root: Location, only: Sequence[Location] = ()) -> None:
         """`only`: the recordings or transcripts to read, in place of all under `root`."""
         super().__init__(root)
-        self._only = only
+        by_folder: dict[Location, set[str]] = {}
+        for path in only:
+            by_folder.setdefault(path.parent, set()).add(path.name)
+        self._chosen = [(folder, _with_partners(folder, names)) for folder, names in by_folder.items()]
 
     def rows(self) -> Iterator[RawRow]:
         skipped, example = 0, None
@@ -117,14 +119,7 @@ class SidecarReader(_FolderReader):
             log.warning("Left out %d recordings with no transcript beside them, such as %s.", skipped, example)
 
     def _listing(self) -> Iterator[tuple[Location, list[str]]]:
-        return iter(self._chosen) if self._only else walk(self.root)
-
-    @functools.cached_property
-    def _chosen(self) -> list[tuple[Location, list[str]]]:
-        by_folder: dict[Location, set[str]] = {}
-        for path in self._only:
-            by_folder.setdefault(path.parent, set()).add(path.name)
-        return [(folder, _with_partners(folder, names)) for folder, names in by_folder.items()]
+        return iter(self._chosen) if self._chosen else walk(self.root)
 
 
 def _with_partners(folder: Location, chosen: set[str]) -> list[str]:

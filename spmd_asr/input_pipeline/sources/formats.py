@@ -13,7 +13,7 @@ from spmd_asr.input_pipeline.sources.audio_paths import AudioPaths
 from spmd_asr.input_pipeline.sources.reader import Reader
 from spmd_asr.storage import Location
 
-CONTAINERS = ("parquet", "webdataset", "arrayrecord")
+CONTAINERS = ("parquet", "webdataset", "arrayrecord", "arrow")
 KNOWN = "JSON Lines, CSV, TSV, Lhotse cuts, Parquet, WebDataset and ArrayRecord files"
 _BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
@@ -21,6 +21,7 @@ _BY_SUFFIX = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".tar", ".tgz"), "webdataset"),
     **dict.fromkeys((".array_record", ".arrayrecord"), "arrayrecord"),
+    ".arrow": "arrow",
 }
 _SHARD_LIST = re.compile(r"\S+\.tar(\.gz)?\s*(\n|$)")
 
@@ -42,8 +43,10 @@ def of_file(path: Location) -> str:
         return "lhotse" if lhotse.is_lhotse(first_object(path)) else "jsonl"
     if _SHARD_LIST.match(start):
         return "webdataset"
-    if path.suffix.lower() == ".txt" and [path.name] in folders.transcripts_of(storage.names_in(path.parent)).values():
-        return "folder"
+    if path.suffix.lower() == ".txt":
+        recordings = filter(folders.is_audio, storage.names_in(path.parent))
+        if any(folders.transcripts_of([path.name, *recordings]).values()):
+            return "folder"
     if "\0" not in start and re.search("[\t|;,]", start):
         return "csv"
     raise InputError(f"Cannot tell the format of {path}. {KNOWN} are read. If it is one of them, set Source.format.")
@@ -81,6 +84,10 @@ def container_reader(kind: str, files: Sequence[Location | str], root: Location,
         from spmd_asr.input_pipeline.sources.parquet import ParquetReader
 
         return ParquetReader(files, root, source)
+    if kind == "arrow":
+        from spmd_asr.input_pipeline.sources.arrow import ArrowReader
+
+        return ArrowReader(files, root, source)
     if kind == "webdataset":
         from spmd_asr.input_pipeline.sources.webdataset import WebDatasetReader
 

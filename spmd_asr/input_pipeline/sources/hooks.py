@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import os
 import re
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -74,10 +75,11 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> str:
     if inspect.ismethod(value):
         return inner((value.__func__, value.__self__))
     if inspect.isfunction(value):
-        closed = [] if hasattr(value, "__wrapped__") else list(inspect.getclosurevars(value).nonlocals.values())
-        function = inspect.unwrap(value)
-        defaults = [getattr(function, name, None) for name in ("__defaults__", "__kwdefaults__")]
-        return _code(function) + inner((defaults, closed))
+        if hasattr(value, "__wrapped__"):
+            return inner(value.__wrapped__)
+        return _code(value) + inner((value.__defaults__, value.__kwdefaults__, _values_used(value)))
+    if inspect.iscode(value):
+        return inner((value.co_code, value.co_names, value.co_consts))
     if isinstance(value, re.Pattern):
         return inner((value.pattern, value.flags))
     if inspect.isclass(value) or inspect.ismodule(value):
@@ -87,11 +89,27 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
+def _values_used(function: Any) -> dict[str, Any]:
+    """What it closes over, and those of its module's functions and constants that it names."""
+    used = inspect.getclosurevars(function).nonlocals
+    own = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    return {
+        name: value
+        for name, value in own.items()
+        if (value.__module__ == function.__module__ if inspect.isfunction(value) else name.isupper())
+    } | dict(used)
+
+
+def _names(code: types.CodeType) -> set[str]:
+    """With those in its comprehensions and inner functions."""
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
+
+
 def _code(definition: Any) -> str:
     with contextlib.suppress(OSError, TypeError):
         return inspect.getsource(definition)
     code = getattr(definition, "__code__", None)  # typed at a prompt
-    return describe((code.co_code, code.co_names, code.co_consts)) if code else definition.__qualname__
+    return describe(code) if code else definition.__qualname__
 
 
 def _with_plain_paths(row: Mapping[str, Any]) -> dict[str, Any]:

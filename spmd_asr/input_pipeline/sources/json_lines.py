@@ -33,7 +33,7 @@ def objects(path: Location, limit: int = text_files.MAX_LINE_CHARACTERS) -> Iter
 def _one_a_line(path: Location, limit: int) -> Iterator[tuple[int, dict[str, Any]]]:
     decode = _DECODER.raw_decode
     for number, line in text_files.lines(path, limit):
-        if not (line := line.strip()):
+        if not (line := line.strip()) or line[0] == "#":
             continue
         try:
             row, end = decode(line)

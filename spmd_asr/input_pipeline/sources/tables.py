@@ -17,6 +17,7 @@ from spmd_asr.storage import Location
 MAX_LINES_IN_A_ROW = 100
 _SAMPLE_LINES = 200
 _DELIMITERS = "\t|;,"
+_SUMS = {"total", "totals", "grand total", "sum"}
 _DECIMAL_COMMA = re.compile(r"\d+,\d+")
 _SURELY_DECIMAL = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SUFFIXES)))})$", re.IGNORECASE)
@@ -30,6 +31,7 @@ class _Dialect:
     # Common Voice and LJSpeech never quote a cell, so there quotes around a transcript are part of it.
     literal_quotes: bool
     decimal_commas: bool
+    names_files: bool  # whether a row can be told by its audio suffix
 
 
 class TableReader(text_files.TextReader):
@@ -59,7 +61,7 @@ class TableReader(text_files.TextReader):
 
 
 def _records(path: Location, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
-    """Without empty rows, comments and repeats of the header."""
+    """Without empty rows, comments, totals and repeats of the header."""
     lines = itertools.islice(text_files.lines(path), dialect.first_line - 1, None)
     ahead: collections.deque[tuple[int, str]] = collections.deque()
     while item := (ahead.popleft() if ahead else next(lines, None)):
@@ -76,7 +78,8 @@ def _records(path: Location, dialect: _Dialect) -> Iterator[tuple[int, list[str]
                 raise text_files.bad_line(path, number, problem)
         elif dialect.literal_quotes and '"' in line:
             cells = _with_literal_quotes(line, cells, dialect)
-        if any(cells) and cells[: len(dialect.names)] != dialect.names:
+        is_sum = dialect.names_files and cells[0].lower() in _SUMS and not any(map(_AUDIO_NAME.search, cells))
+        if any(cells) and not is_sum and cells[: len(dialect.names)] != dialect.names:
             yield number, cells
 
 
@@ -102,28 +105,25 @@ def _cell_pattern(delimiter: str) -> re.Pattern[str]:
 def _join(line: str, ahead: collections.deque[tuple[int, str]], dialect: _Dialect) -> list[str] | None:
     """The cells of a row that goes on into the lines `ahead`, which it then takes. It never takes another row."""
     for count, (_, more) in enumerate(ahead, 1):
-        alone = [cell.strip(' "') for cell in more.split(dialect.delimiter)]
-        whole = len(alone) >= len(dialect.names)
-        if whole and dialect.delimiter not in ",;" and '"' not in more:
-            return None
-        # Audio after the closing quote belongs to this row.
-        inside = len(more.partition('"')[0].split(dialect.delimiter)) if '"' in more else len(alone)
-        if len(alone) > 1 and any(map(_AUDIO_NAME.search, alone[:inside])):
-            return None
         line += "\n" + more
-        if len(line) > text_files.MAX_LINE_CHARACTERS:
+        if _starts_a_row(more, dialect) or len(line) > text_files.MAX_LINE_CHARACTERS:
             return None
         cells, unclosed = _split(line, dialect.delimiter)
         if not unclosed:
-            breaks = [cell for cell in cells if "\n" in cell]
-            if whole and dialect.delimiter not in ",;" and any(dialect.delimiter in cell for cell in breaks):
-                return None
-            if any(cell["bare"] and "\n" in cell["bare"] for cell in _matches(line, dialect.delimiter)):
+            if any("\n" in (cell["bare"] or "") for cell in _matches(line, dialect.delimiter)):
                 return None
             for _ in range(count):
                 ahead.popleft()
             return cells
     return None
+
+
+def _starts_a_row(line: str, dialect: _Dialect) -> bool:
+    """What follows a quote is left out, since that may close a cell of the row before."""
+    cells = line.replace('""', "").partition('"')[0].split(dialect.delimiter)
+    if dialect.names_files:
+        return any(_AUDIO_NAME.search(cell.strip()) for cell in cells)
+    return len(cells) >= len(dialect.names) or (len(cells) > 1 and dialect.literal_quotes)
 
 
 def _matches(line: str, delimiter: str) -> Iterator[re.Match[str]]:
@@ -142,13 +142,14 @@ def _dialect(path: Location, chosen: Mapping[str, str | None]) -> _Dialect:
     lines = ((number, line) for number, line in text_files.lines(path) if line.strip(f' "{_DELIMITERS}'))
     sample = dict(itertools.islice(lines, _SAMPLE_LINES))
     if not sample:
-        return _Dialect(",", [], 1, literal_quotes=False, decimal_commas=False)
-    delimiter, top = _known_header(sample, chosen) or _first_full_row(sample, path)
+        return _Dialect(",", [], 1, literal_quotes=False, decimal_commas=False, names_files=False)
+    known = _known_header(sample, chosen)
+    delimiter, top = known or _first_full_row(sample, path)
     header = _split(sample[top], delimiter)[0]
     while not header[-1]:
         header.pop()
     rows = [_split(line, delimiter)[0] for number, line in sample.items() if number >= top]
-    headless = not _is_header(header, chosen) and _is_data(header, delimiter, chosen)
+    headless = not known and _is_data(header, delimiter, chosen)
     names = _names_by_position(rows, path, chosen) if headless else header
     # A quoted first cell, or name, shows a program that quotes whatever it writes.
     quotes_all = sample[top].lstrip().startswith('"') or (not headless and '"' in sample[top])
@@ -160,10 +161,11 @@ def _dialect(path: Location, chosen: Mapping[str, str | None]) -> _Dialect:
         first_line=top if headless else top + 1,
         literal_quotes=delimiter in "\t|" and never_quotes and not quotes_all,
         decimal_commas=delimiter == ";" or any(_SURELY_DECIMAL.fullmatch(cell) for row in rows for cell in row),
+        names_files=any(_AUDIO_NAME.search(cell) for row in rows for cell in row),
     )
 
 
-def _is_header(cells: list[str], chosen: Mapping[str, str | None], *, both: bool = False) -> bool:
+def _is_header(cells: list[str], chosen: Mapping[str, str | None], *, both: bool) -> bool:
     names = set(map(columns.plain, cells))
     audio = not names.isdisjoint(columns.names_for("audio", chosen))
     text = not names.isdisjoint(columns.names_for("text", chosen) + columns.names_for("segments", chosen))
@@ -172,10 +174,15 @@ def _is_header(cells: list[str], chosen: Mapping[str, str | None], *, both: bool
 
 def _known_header(sample: dict[int, str], chosen: Mapping[str, str | None]) -> tuple[str, int] | None:
     """The delimiter, and the line."""
-    for both, (number, line), delimiter in itertools.product((True, False), sample.items(), _DELIMITERS):
-        cells = _split(line, delimiter)[0]
-        if _is_header(cells, chosen, both=both) and not any(map(_AUDIO_NAME.search, cells)):
-            return delimiter, number
+    for both in (True, False):
+        for (number, line), delimiter in itertools.product(sample.items(), _DELIMITERS):
+            cells = _split(line, delimiter)[0]
+            if any(cells[1:]) and (
+                any(map(_AUDIO_NAME.search, cells)) or (not both and _is_data(cells, delimiter, {}))
+            ):
+                break  # a header comes before the rows
+            if _is_header(cells, chosen, both=both):
+                return delimiter, number
     return None
 
 

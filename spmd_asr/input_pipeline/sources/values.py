@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ _NOT_UNICODE = re.compile("[\ud800-\udfff]")
 _CLOCK = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):([0-5]?\d(?:[.,]\d+)?)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+\.\d*|[1-9]\d{0,2}(\.\d{3})+,\d*")
 _EITHER = re.compile(r"[1-9]\d{0,2},\d{3}")
-_NO_NUMBER = {"", "na", "n/a", "null", "none", "-"}
+_UNKNOWN = {"na", "nan", "n/a", "null", "none", "-"}
 _SEGMENTS = '[{"start": 0, "end": 2.5, "text": "..."}]'
 
 
@@ -79,10 +80,10 @@ def string(value: Any, column: str) -> str:
 
 
 def seconds(value: Any, column: str) -> float | None:
-    if isinstance(value, float | int | numbers.Real) and not isinstance(value, bool):
+    if type(value) in (Number, float, int) or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
         number = value
     elif isinstance(value, str):
-        if value.strip().lower() in _NO_NUMBER:
+        if not value.strip():
             return None
         number = _typed_seconds(value.strip(), column)
     elif value is None:
@@ -93,6 +94,12 @@ def seconds(value: Any, column: str) -> float | None:
     if not 0 <= number < 1e9:
         raise ValueError(f"'{column}' is {value!r:.60}. Give seconds as a number of 0 or more, such as 2.5.")
     return float(number)
+
+
+def duration(value: Any, column: str) -> float | None:
+    """It may be unknown, since the audio tells it. An offset may not."""
+    is_unknown = value.strip().lower() in _UNKNOWN if isinstance(value, str) else value != value  # NaN
+    return None if is_unknown else seconds(value, column)
 
 
 def segments(value: Any, column: str) -> tuple[Segment, ...]:
@@ -122,6 +129,8 @@ def _segment(item: Any, column: str) -> Segment:
 
 
 def _typed_seconds(typed: str, column: str) -> float:
+    if " " in typed or not typed.isascii():  # full-width digits, or spaces between thousands
+        typed = re.sub(r"(?<=\d) (?=\d{3}\b)", "", unicodedata.normalize("NFKC", typed))
     if "," in typed or ":" in typed:
         if clock := _CLOCK.fullmatch(typed):
             return round(int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", ".")), 9)
