@@ -27,7 +27,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _HTTP_LIBRARIES = ("requests", "urllib3", "httpx", "httpcore")
 
 _Result = TypeVar("_Result")
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _this_thread = threading.local()
 
 
@@ -125,7 +125,7 @@ def retried(action: Callable[[], _Result], path: str) -> _Result:
                 raise ConnectionError(f"Cannot read {name} after {len(RETRY_WAITS) + 1} tries ({reason}).") from (
                     error if name == path else None
                 )
-            _log.log(logging.WARNING if wait else logging.DEBUG, "Reading %s failed (%s); trying again", name, reason)
+            log.log(logging.WARNING if wait else logging.DEBUG, "Reading %s failed (%s); trying again", name, reason)
             time.sleep(wait)
 
 

@@ -1,0 +1,237 @@
+"""Writes a corpus as ArrayRecord shards of 16 kHz FLAC, with an index. A run that was killed carries on."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import hashlib
+import io
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import soundfile
+from array_record.python.array_record_module import ArrayRecordWriter
+
+from spmd_asr import settings, storage
+from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline import audio
+from spmd_asr.input_pipeline.sources import array_records, prepared
+from spmd_asr.input_pipeline.sources.corpus import Corpus
+from spmd_asr.input_pipeline.utterance import Utterance
+from spmd_asr.storage import Location
+
+log = logging.getLogger(__name__)
+
+SAMPLE_RATE = 16_000
+UNREADABLE = "unreadable.jsonl"
+_GUESSED_SECONDS = 10.0  # for a clip of unknown length: shards are laid out before any audio is read
+_MOST_CLIPS = 20_000  # in a shard
+_MOST_NAMED = 20  # unreadable clips in the log
+_INDEX_GROUP_ROWS = 100_000
+_LOG_SECONDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    examples: int
+    hours: float
+    shards: int
+    unreadable: int
+
+
+class _Receipt(NamedTuple):
+    """Stored after its shard, so it shows that the shard is finished."""
+
+    rows: list[dict[str, Any]]
+    unreadable: list[dict[str, Any]]
+
+
+# For each utterance in turn: its record, or why there is none.
+_Encode = Callable[[Iterable[Utterance]], Iterator[bytes | audio.UnreadableAudioError]]
+
+
+def prepare(
+    corpus: Corpus, output: Location, *, workers: int, shard_hours: float = 2.0, max_unreadable_share: float = 0.01
+) -> Summary:
+    """The output does not depend on `workers`, which are threads: the codecs and the resampler run outside the GIL."""
+    description = _claim(output, corpus, shard_hours)
+    if not description["finished"]:
+        # Reading all rows first finds a bad one before hours of work.
+        sizes = [len(group) for group in _groups(corpus.utterances(), shard_hours)]
+        if not sizes:
+            raise InputError(f"{corpus.name} has no rows. Check the path, the split and Source.mapper.")
+        storage.write_json(output / prepared.DESCRIPTION, description)
+        with storage.full_disk_explained():
+            _write_shards(corpus, output, sizes, workers, shard_hours, max_unreadable_share)
+            description |= _write_index(output, len(sizes)) | {"finished": True}
+            storage.write_json(output / prepared.DESCRIPTION, description)
+    for name in storage.names_in(output):
+        if name.endswith(".receipt"):
+            (output / name).unlink()
+    return Summary(**{field.name: description[field.name] for field in dataclasses.fields(Summary)})
+
+
+def _claim(output: Location, corpus: Corpus, shard_hours: float) -> dict[str, Any]:
+    """The description of what `output` holds or will hold. Refuses a folder with anything else in it."""
+    wanted = {
+        "format_version": prepared.FORMAT_VERSION,
+        "finished": False,
+        "name": corpus.name,
+        "input_fingerprint": corpus.fingerprint(),
+        "shard_hours": shard_hours,
+        "sample_rate": SAMPLE_RATE,
+    }
+    if not prepared.is_prepared(output):
+        if any(not name.startswith(".") for name in storage.names_in(output)):
+            raise InputError(f"{output} is not empty, and holds no prepared corpus. Choose a new or empty folder.")
+        storage.remove_scratch(output)
+        return wanted
+    found = prepared.description_of(output)
+    for key, what in (("input_fingerprint", "other data or other Source settings"), ("shard_hours", "another shard size")):
+        if found.get(key) != wanted[key]:
+            raise InputError(
+                f"{output} was prepared from {found.get('name')}, with {what}. Choose another folder, or delete this one."
+            )
+    storage.remove_scratch(output)
+    return found
+
+
+def _groups(utterances: Iterable[Utterance], shard_hours: float) -> Iterator[list[Utterance]]:
+    group: list[Utterance] = []
+    seconds = 0.0
+    for utterance in utterances:
+        group.append(utterance)
+        seconds += utterance.duration or (utterance.segments[-1].end if utterance.segments else _GUESSED_SECONDS)
+        if seconds >= 3600 * shard_hours or len(group) == _MOST_CLIPS:
+            yield group
+            group, seconds = [], 0.0
+    if group:
+        yield group
+
+
+def _write_shards(
+    corpus: Corpus, output: Location, sizes: list[int], workers: int, shard_hours: float, max_unreadable_share: float
+) -> None:
+    present, total, unreadable, logged = set(storage.names_in(output)), sum(sizes), 0, time.monotonic()
+    with _encoder(corpus.root, workers) as encode:
+        for number, group in enumerate(_groups(corpus.utterances(), shard_hours)):
+            shard, receipt_path = output / prepared.shard_name(number), _receipt_path(output, number)
+            receipt = _read_receipt(receipt_path) if {shard.name, receipt_path.name} <= present else None
+            if receipt is None or _any_mended(receipt, group, encode):
+                receipt = _write_shard(corpus, shard, group, encode)
+                storage.write_text(receipt_path, json.dumps(receipt._asdict()))
+            for clip in receipt.unreadable:
+                unreadable += 1
+                if unreadable <= _MOST_NAMED:
+                    log.warning("%s: %s. It is left out.", clip["where"], clip["reason"])
+                if unreadable > max_unreadable_share * total or unreadable == total:
+                    raise InputError(
+                        f"At least {unreadable:,} of the {total:,} clips of {corpus.name} cannot be read, such as "
+                        f"{clip['where']}: {clip['reason']}. Restore them or raise Data.max_unreadable_share, and run "
+                        "the same command again."
+                    )
+            if time.monotonic() > logged + _LOG_SECONDS:
+                log.info("Prepared %d of %d shards.", number + 1, len(sizes))
+                logged = time.monotonic()
+    if unreadable:
+        log.warning("Left out %d of %d clips, which %s lists.", unreadable, total, output / UNREADABLE)
+
+
+def _any_mended(receipt: _Receipt, group: list[Utterance], encode: _Encode) -> bool:
+    return any(isinstance(result, bytes) for result in encode(group[clip["place"]] for clip in receipt.unreadable))
+
+
+def _write_shard(corpus: Corpus, path: Location, group: list[Utterance], encode: _Encode) -> _Receipt:
+    receipt = _Receipt([], [])
+    with storage.staged_file(path) as scratch:
+        # FLAC gains nothing from compression, and without it any range of a record can be read.
+        with contextlib.closing(ArrayRecordWriter(str(scratch), "group_size:1,uncompressed")) as writer:
+            for place, (utterance, result) in enumerate(zip(group, encode(group), strict=True)):
+                if isinstance(result, bytes):
+                    writer.write(result)
+                else:
+                    where = corpus.where(utterance)
+                    receipt.unreadable.append({"place": place, "id": utterance.id, "where": where, "reason": str(result)})
+        for row in array_records.ArrayRecordReader([scratch], Path(), settings.Source()).rows():
+            clip = row.columns.pop("audio")
+            receipt.rows.append(row.columns | {"shard": path.name, "part": clip.part})
+    return receipt
+
+
+@contextlib.contextmanager
+def _encoder(root: Location, workers: int) -> Iterator[_Encode]:
+    def encode(utterances: Iterable[Utterance]) -> Iterator[bytes | audio.UnreadableAudioError]:
+        ahead: collections.deque[concurrent.futures.Future] = collections.deque()
+        for utterance in utterances:
+            ahead.append(pool.submit(_record, root, utterance))
+            if len(ahead) > 2 * workers:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+    pool = concurrent.futures.ThreadPoolExecutor(workers)
+    try:
+        yield encode
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _record(root: Location, utterance: Utterance) -> bytes | audio.UnreadableAudioError:
+    try:
+        samples = audio.read_audio(root, utterance, SAMPLE_RATE)
+    except audio.UnreadableAudioError as error:
+        return error
+    # The scale that decoders use, so that 16-bit audio at this rate comes back the same.
+    samples *= 2**15
+    whole = np.rint(samples, out=samples).clip(-(2**15), 2**15 - 1, out=samples).astype(np.int16)
+    flac = io.BytesIO()
+    soundfile.write(flac, whole, SAMPLE_RATE, format="FLAC", subtype="PCM_16")
+    columns = {
+        **{name: getattr(utterance, name) for name in ("id", "text", "speaker", "language", "task", "previous_text")},
+        "duration": len(samples) / SAMPLE_RATE,
+        "segments": [segment._asdict() for segment in utterance.segments],
+        **{f"source_{name}": getattr(utterance, name) for name in ("line", "part", "offset", "channel")},
+        "source_file": _storable(utterance.file),
+        "source_audio": _storable(utterance.audio),
+    }
+    return array_records.record(columns, flac.getvalue())
+
+
+def _storable(path: str) -> str:
+    """Without a signed URL's key, and without bytes that are not UTF-8."""
+    return (path.partition("?")[0] if path.startswith(("https://", "http://")) else path).encode(errors="replace").decode()
+
+
+def _write_index(output: Location, shards: int) -> dict[str, Any]:
+    examples, samples, unreadable, waiting = 0, 0, [], []
+    with storage.staged_file(output / prepared.INDEX) as scratch:
+        with pq.ParquetWriter(scratch, prepared.INDEX_SCHEMA, compression="zstd") as writer:
+            for number in range(shards):
+                receipt = _read_receipt(_receipt_path(output, number))
+                examples += len(receipt.rows)
+                samples += sum(audio.sample_count(row["duration"], SAMPLE_RATE) for row in receipt.rows)
+                unreadable += [{key: clip[key] for key in ("id", "where", "reason")} for clip in receipt.unreadable]
+                waiting.append(pa.Table.from_pylist(receipt.rows, prepared.INDEX_SCHEMA))
+                if sum(map(len, waiting)) >= _INDEX_GROUP_ROWS or number == shards - 1:
+                    writer.write_table(pa.concat_tables(waiting))
+                    waiting = []
+        with scratch.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    storage.write_text(output / UNREADABLE, "".join(json.dumps(clip) + "\n" for clip in unreadable))
+    summary = Summary(examples, samples / SAMPLE_RATE / 3600, shards, len(unreadable))
+    return dataclasses.asdict(summary) | {"index_sha256": digest}
+
+
+def _receipt_path(output: Location, number: int) -> Location:
+    return output / f"{prepared.shard_name(number)}.receipt"
+
+
+def _read_receipt(path: Location) -> _Receipt:
+    return _Receipt(**json.loads(path.read_bytes()))
