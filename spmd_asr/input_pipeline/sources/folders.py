@@ -70,7 +70,7 @@ class _FolderReader:
         digest = hashlib.sha256()
         for folder, names in self._listing():
             texts = [name for name in names if name.lower().endswith(TRANSCRIPTS)]
-            digest.update(os.fsencode("\0".join([*filter(is_audio, names), *texts])))
+            digest.update(os.fsencode("\0".join(filter(is_audio, names))))
             digest.update(text_files.digest((folder / name for name in texts), self.root).encode())
         return digest.hexdigest()
 

@@ -29,7 +29,7 @@ def split_of(name: str, *, shard: bool = False) -> str:
 
 def is_usual(name: str) -> bool:
     """As `train`, `dev` and `test-clean` are."""
-    return _meaning(re.split(r"[-_.]", name)[0]) in _USUAL
+    return _purpose(name) in _USUAL
 
 
 def find(wanted: str, splits: Collection[str]) -> str | None:
@@ -44,8 +44,10 @@ def choose(splits: Collection[str], wanted: str | None, defaults: Sequence[str],
                 log.info("Reading the split '%s' of %s.", split, corpus)
             return split
     # A lone `validated.tsv` is the corpus. A lone `test.tsv` is not what someone who asks for `train` means.
-    if len(splits) == 1 and not wanted and not (defaults and _meaning(min(splits)) in _USUAL):
-        return min(splits)
+    if len(splits) == 1 and not wanted:
+        (only,) = splits
+        if not defaults or not is_usual(only) or _purpose(only) in map(_meaning, defaults):
+            return only
     asked = (
         f"no split '{wanted}'" if wanted else f"no split {' or '.join(map(repr, defaults))}" if defaults else "splits"
     )
@@ -53,6 +55,10 @@ def choose(splits: Collection[str], wanted: str | None, defaults: Sequence[str],
         f"{corpus} has {asked}.{did_you_mean(wanted or '', splits)} Set Source.split to one of "
         f"{', '.join(sorted(splits)):.500}, or give the path of one."
     )
+
+
+def _purpose(name: str) -> str:
+    return _meaning(re.split(r"[-_.]", name)[0])
 
 
 def _meaning(name: str) -> str:

@@ -149,7 +149,7 @@ def _dialect(path: Location, chosen: Mapping[str, str | None]) -> _Dialect:
     while not header[-1]:
         header.pop()
     rows = [_split(line, delimiter)[0] for number, line in sample.items() if number >= top]
-    headless = not known and _is_data(header, delimiter, chosen)
+    headless = not known and _is_data(rows, chosen)
     names = _names_by_position(rows, path, chosen) if headless else header
     # A quoted first cell, or name, shows a program that quotes whatever it writes.
     quotes_all = sample[top].lstrip().startswith('"') or (not headless and '"' in sample[top])
@@ -177,9 +177,7 @@ def _known_header(sample: dict[int, str], chosen: Mapping[str, str | None]) -> t
     for both in (True, False):
         for (number, line), delimiter in itertools.product(sample.items(), _DELIMITERS):
             cells = _split(line, delimiter)[0]
-            if any(cells[1:]) and (
-                any(map(_AUDIO_NAME.search, cells)) or (not both and _is_data(cells, delimiter, {}))
-            ):
+            if any(cells[1:]) and (any(map(_AUDIO_NAME.search, cells)) or (not both and _is_data([cells], {}))):
                 break  # a header comes before the rows
             if _is_header(cells, chosen, both=both):
                 return delimiter, number
@@ -206,19 +204,22 @@ def _by_position(chosen: Mapping[str, str | None]) -> bool:
     return (chosen.get("audio") or "").isdigit()
 
 
-def _is_data(cells: list[str], delimiter: str, chosen: Mapping[str, str | None]) -> bool:
-    numbered = delimiter in "\t|" and any(map(str.isdigit, cells[0]))  # as LJ001-0001 is
-    return numbered or _by_position(chosen) or any(map(_AUDIO_NAME.search, cells))
+def _is_data(rows: list[list[str]], chosen: Mapping[str, str | None]) -> bool:
+    """Whether the first row starts with an id, such as LJ001-0001, or names an audio file."""
+    first, *others = (re.sub(r"\d", "0", row[0]) for row in rows[:2])
+    is_id = "0" in first and " " not in first and (first.count("0") > 2 or others in ([], [first]))
+    return is_id or _by_position(chosen) or any(map(_AUDIO_NAME.search, rows[0]))
 
 
 def _names_by_position(rows: list[list[str]], path: Location, chosen: Mapping[str, str | None]) -> list[str]:
-    width = collections.Counter(map(len, rows)).most_common(1)[0][0]
+    widths = (max((position for position, cell in enumerate(row, 1) if cell), default=0) for row in rows)
+    width = collections.Counter(widths).most_common(1)[0][0]
     if _by_position(chosen):
         return [str(position) for position in range(1, max(width, len(rows[0])) + 1)]
     if not any(_AUDIO_NAME.search(cell) for cell in rows[0][1:]):
         if width <= 2:
             return ["audio", "text"]
-        if width == 3 and any(row[1:2] == row[2:3] for row in rows if len(row) == 3):
+        if width == 3 and any(row[1] and row[1] == row[2] for row in rows if len(row) > 2):
             return ["audio", "text", "normalized_text"]  # LJSpeech
     raise InputError(
         f"{path} has {width} columns and no header. Add one, or number the columns from 1, "

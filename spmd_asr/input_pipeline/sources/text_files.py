@@ -67,14 +67,14 @@ def relative(path: Location | str, root: Location) -> str:
 
 
 def digest(files: Iterable[Location], root: Location) -> str:
-    """Of the files' content and folders. Their names are left out, since no row depends on them."""
+    """Of the files' content, and their paths from `root`."""
     total = hashlib.sha256()
     for path in files:
         content = hashlib.sha256()
         with _open(path) as file:
             while chunk := file.read(2**22):
                 content.update(chunk)
-        total.update(os.fsencode(relative(path.parent, root)) + content.digest())
+        total.update(os.fsencode(relative(path, root)) + content.digest())
     return total.hexdigest()
 
 

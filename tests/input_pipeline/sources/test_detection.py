@@ -37,8 +37,9 @@ def test_a_split_is_the_one_named_or_the_first_default_there_is(write, read, tmp
 
 
 def test_a_lone_split_is_taken_unless_it_is_meant_for_something_else(write, read, tmp_path):
-    write({"a/validated.jsonl": manifest("all"), "b/test.jsonl": manifest("held out")})
+    write({"a/validated.jsonl": manifest("all"), "b/test-clean.jsonl": manifest("held out")})
     assert [row.text for row in read(tmp_path / "a", ["train"]) + read(tmp_path / "b")] == ["all", "held out"]
+    assert [row.text for row in read(tmp_path / "b", ["validation", "test"])] == ["held out"]
     with pytest.raises(InputError, match="no split 'train'"):
         read(tmp_path / "b", ["train"])
 

@@ -77,6 +77,7 @@ def test_an_unclear_table_is_refused_with_its_cause(write, read, content, cause)
     ("content", "columns"),
     [
         ("a.wav,one\nb.wav,two\n", {}),
+        ("col1\tcol2\na.wav\tone\nb.wav\ttwo\n", {"audio": "col1", "text": "col2"}),
         ("a.wav|12|one\nb.wav|13|two\n", {"audio": "1", "text": "3"}),
         ("Notes\nclip;words;text\na.wav;one;x\nb.wav;two;y\n", {"audio": "Clip", "text": "words"}),
     ],
@@ -86,9 +87,10 @@ def test_columns_are_found_by_position_or_by_setting(write, read, content, colum
     assert [(row.audio, row.text) for row in rows] == [("a.wav", "one"), ("b.wav", "two")]
 
 
-def test_ljspeech_gives_its_text_as_written_or_spelled_out(write, read):
+@pytest.mark.parametrize("end", ["\n", "|\n"])
+def test_ljspeech_gives_its_text_as_written_or_spelled_out(write, read, end):
     table = 'LJ1-1|"Of 1455|"Of fourteen fifty-five\nLJ1-2|it ends."|it ends."\n'
-    path = write({"metadata.csv": table, "wavs/LJ1-1.wav": ""})
+    path = write({"metadata.csv": table.replace("\n", end), "wavs/LJ1-1.wav": ""})
     assert [(row.id, row.audio, row.text) for row in read(path)] == [
         ("LJ1-1", "wavs/LJ1-1.wav", '"Of 1455'),
         ("LJ1-2", "wavs/LJ1-2.wav", 'it ends."'),
