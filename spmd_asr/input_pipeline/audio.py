@@ -124,8 +124,7 @@ def _source(root: Location, utterance: Utterance) -> Iterator[str | IO[bytes]]:
 def _name(root: Location, utterance: Utterance) -> str:
     if utterance.part == containers.COMMAND:
         return f"the command `{utterance.audio}`"
-    path = byte_ranges.resolve(root, utterance.audio)
-    path = path.partition("?")[0] if path.startswith("http") else path
+    path = byte_ranges.without_key(byte_ranges.resolve(root, utterance.audio))
     return f"{path} ({utterance.part})" if utterance.part else path
 
 

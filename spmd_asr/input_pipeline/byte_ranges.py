@@ -74,6 +74,11 @@ def address(path: Location | str) -> str:
     return _FOLDED_SCHEME.sub(r"\1://", text) if text.startswith("h") else text
 
 
+def without_key(path: str) -> str:
+    """For messages and stored files: the query of a signed URL is a secret."""
+    return path.partition("?")[0] if path.startswith(("https://", "http://")) else path
+
+
 def resolve(root: Location | str, name: str) -> str:
     """Where `name` is. Backslashes separate folders, unless a local file really has them in its name."""
     if name.startswith(_SCHEMES):
@@ -102,7 +107,7 @@ def opened(path: str) -> Iterator[Bytes]:
 
 
 def retried(action: Callable[[], _Result], path: str) -> _Result:
-    name = path.partition("?")[0]  # a signed URL has its key there
+    name = without_key(path)
     waits = iter(RETRY_WAITS)
     while True:
         try:
@@ -227,9 +232,7 @@ class _WebFile:
 
     def _note_size(self, size: int) -> None:
         if self._size not in (None, size):
-            raise InputError(
-                f"{self._url.partition('?')[0]} changed while it was read. Use a copy that stays as it is."
-            )
+            raise InputError(f"{without_key(self._url)} changed while it was read. Use a copy that stays as it is.")
         self._size = size
 
 

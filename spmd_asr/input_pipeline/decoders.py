@@ -12,6 +12,7 @@ import soundfile
 MAX_SECONDS = 6 * 3600
 _MAX_BLOCK_VALUES = 2**24
 _UNKNOWN_LENGTH = 2**62
+_VORBIS_PAGE = 2**19  # samples, at most
 # None of these names other files, as playlists and concat scripts do.
 _DEMUXERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,w64,wav,wv"
 # Lossy decoders need a run-up, and seeks in some containers land late. Seconds.
@@ -37,27 +38,51 @@ class Decoder(Protocol):
 @contextlib.contextmanager
 def opened(source: str | IO[bytes]) -> Iterator[Decoder]:
     """`source` is a local path or a seekable file."""
-    try:
-        file = soundfile.SoundFile(source)
-    except (soundfile.SoundFileError, TypeError):  # TypeError: a .raw file, which has no header
-        pass
-    else:
+    if (file := _with_sndfile(source)) is not None:
         with file:
-            # An encoder that writes to a pipe leaves the length of a FLAC file open, which libsndfile cannot read.
-            if file.format != "FLAC" or file.frames < _UNKNOWN_LENGTH:
-                try:
-                    yield _Sndfile(file)
-                except soundfile.SoundFileError as error:
-                    raise _undecodable(getattr(error, "error_string", error)) from error
-                return
+            try:
+                yield _Sndfile(file)
+            except soundfile.SoundFileError as error:
+                raise _undecodable(getattr(error, "error_string", error)) from error
+        return
     import av
 
-    with open(source, "rb") if isinstance(source, str) else contextlib.nullcontext(source) as binary:
+    with _binary(source) as binary:
         try:
             with contextlib.closing(_FFmpeg(binary)) as decoder:
                 yield decoder
         except av.FFmpegError as error:
             raise _undecodable(error.strerror) from error
+
+
+def _binary(source: str | IO[bytes]) -> contextlib.AbstractContextManager[IO[bytes]]:
+    return open(source, "rb") if isinstance(source, str) else contextlib.nullcontext(source)
+
+
+def _with_sndfile(source: str | IO[bytes]) -> soundfile.SoundFile | None:
+    """None where libsndfile would fail or be wrong."""
+    try:
+        file = soundfile.SoundFile(source)
+    except (soundfile.SoundFileError, TypeError, UnicodeError):  # TypeError: a .raw file, which has no header
+        return None
+    # It cannot read a FLAC file that was written to a pipe, and ends an MP3 file where it guesses the end to be.
+    if (file.format == "FLAC" and file.frames >= _UNKNOWN_LENGTH) or (file.format == "MP3" and not _has_xing(source)):
+        file.close()
+        return None
+    return file
+
+
+def _has_xing(source: str | IO[bytes]) -> bool:
+    """Whether the first frame of an MP3 file, which follows any ID3 tag, states the file's length."""
+    with _binary(source) as file:
+        position = file.tell()
+        file.seek(0)
+        tag = file.read(10)
+        tag_size = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
+        file.seek(tag_size if tag.startswith(b"ID3") else 0)
+        frame = file.read(64)
+        file.seek(position)
+    return b"Xing" in frame or b"Info" in frame
 
 
 def _undecodable(reason: object) -> DecodeError:
@@ -75,12 +100,14 @@ class _Sndfile:
         return int(self._file.frames)
 
     def blocks(self, start: int, count: int) -> Iterator[np.ndarray]:
-        if start:
-            self._file.seek(min(start, self._file.frames))
-        most = _MAX_BLOCK_VALUES // self._file.channels
-        while count > 0 and len(block := self._file.read(min(count, most), dtype="float32", always_2d=True)):
-            yield block
-            count -= len(block)
+        # A seek into the last page of a Vorbis file lands in the wrong place.
+        position = min(start, max(0, self._file.frames - (_VORBIS_PAGE if self._file.subtype == "VORBIS" else 0)))
+        if position:
+            self._file.seek(position)
+        end, most = start + count, _MAX_BLOCK_VALUES // self._file.channels
+        while position < end and len(block := self._file.read(min(end - position, most), "float32", always_2d=True)):
+            yield block[max(0, start - position) :]
+            position += len(block)
 
 
 class _FFmpeg:

@@ -21,7 +21,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from spmd_asr import settings, storage
 from spmd_asr.errors import InputError
-from spmd_asr.input_pipeline import audio
+from spmd_asr.input_pipeline import audio, byte_ranges
 from spmd_asr.input_pipeline.sources import array_records, prepared
 from spmd_asr.input_pipeline.sources.corpus import Corpus
 from spmd_asr.input_pipeline.utterance import Utterance
@@ -94,7 +94,10 @@ def _claim(output: Location, corpus: Corpus, shard_hours: float) -> dict[str, An
         storage.remove_scratch(output)
         return wanted
     found = prepared.description_of(output)
-    for key, what in (("input_fingerprint", "other data or other Source settings"), ("shard_hours", "another shard size")):
+    for key, what in (
+        ("input_fingerprint", "other data or other Source settings"),
+        ("shard_hours", "another shard size"),
+    ):
         if found.get(key) != wanted[key]:
             raise InputError(
                 f"{output} was prepared from {found.get('name')}, with {what}. Choose another folder, or delete this one."
@@ -158,7 +161,9 @@ def _write_shard(corpus: Corpus, path: Location, group: list[Utterance], encode:
                     writer.write(result)
                 else:
                     where = corpus.where(utterance)
-                    receipt.unreadable.append({"place": place, "id": utterance.id, "where": where, "reason": str(result)})
+                    receipt.unreadable.append(
+                        {"place": place, "id": utterance.id, "where": where, "reason": str(result)}
+                    )
         for row in array_records.ArrayRecordReader([scratch], Path(), settings.Source()).rows():
             clip = row.columns.pop("audio")
             receipt.rows.append(row.columns | {"shard": path.name, "part": clip.part})
@@ -205,8 +210,7 @@ def _record(root: Location, utterance: Utterance) -> bytes | audio.UnreadableAud
 
 
 def _storable(path: str) -> str:
-    """Without a signed URL's key, and without bytes that are not UTF-8."""
-    return (path.partition("?")[0] if path.startswith(("https://", "http://")) else path).encode(errors="replace").decode()
+    return byte_ranges.without_key(path).encode(errors="replace").decode()
 
 
 def _write_index(output: Location, shards: int) -> dict[str, Any]:

@@ -28,7 +28,9 @@ _MANIFESTS = ("csv", "json")
 _HUB_FILE = re.compile(r"hf://datasets/(?P<repository>[^@]+)@(?P<commit>[^/]+)/(?P<name>.+)")
 
 
-def resolve(source: settings.Source, default_splits: Sequence[str], *, streaming: bool) -> tuple[str, Reader] | Location:
+def resolve(
+    source: settings.Source, default_splits: Sequence[str], *, streaming: bool
+) -> tuple[str, Reader] | Location:
     """The split and its reader, or a local folder whose layout is still to be found."""
     path = os.path.expanduser(settings.required(source.path, "The name of a data set", "Source.path"))
     if storage.in_bucket(path):
@@ -87,7 +89,9 @@ def _data_files(path: str, source: settings.Source) -> tuple[str, dict[str, list
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     place = os.path.abspath(path) if os.path.isdir(path) else path  # a folder may be named like a layout
     with _explained(path):
-        builder = datasets.load_dataset_builder(place, source.config, revision=source.revision, cache_dir=source.cache_dir)
+        builder = datasets.load_dataset_builder(
+            place, source.config, revision=source.revision, cache_dir=source.cache_dir
+        )
     if builder.name == "cache":  # what `datasets` falls back on, whatever went wrong
         raise ConnectionError(f"Cannot list the files of {path} on the Hub.")
     files = {str(split): list(each) for split, each in (builder.config.data_files or {}).items() if each}
@@ -117,7 +121,9 @@ def _snapshot(file: str, folder: str, source: settings.Source, *, streaming: boo
     if not _HUB_FILE.match(file):
         return Path(os.path.expanduser(source.path or "")).resolve()
     if streaming:
-        raise InputError(f"{source.path} is not in Parquet, Arrow or tar files, so it cannot be streamed. Turn that off.")
+        raise InputError(
+            f"{source.path} is not in Parquet, Arrow or tar files, so it cannot be streamed. Turn that off."
+        )
     with _explained(str(source.path)):
         pattern = posixpath.join(glob.escape(folder), "*")
         return Path(str(huggingface_hub.snapshot_download(allow_patterns=[pattern], **_repository(file, source))))

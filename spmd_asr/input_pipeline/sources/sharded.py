@@ -32,6 +32,10 @@ class FileShard(abc.ABC):
     container: str  # as an utterance names it
     columns: dict[str, str]  # `Source.columns`
 
+    @property
+    def shown(self) -> str:
+        return byte_ranges.without_key(self.path)
+
     def rows(self, position: int = 0) -> Iterator[tuple[RawRow, int]]:
         with self.opened() as file:
             yield from self.read(file, position, with_audio=True)
@@ -58,16 +62,15 @@ class FileShard(abc.ABC):
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Bytes]:
-        shown = self.path.partition("?")[0]
         try:
             with byte_ranges.opened(self.path) as file, arrow_files.damage_as_value_error():
                 yield file
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
             reason = error.strerror or "No such file"
-            raise InputError(f"Cannot read {shown}: {reason}. Check the path.") from error
+            raise InputError(f"Cannot read {self.shown}: {reason}. Check the path.") from error
         except ValueError as error:
             raise InputError(
-                f"{shown} cannot be read as {self.FORMAT}: {error}. Copy or write it again, or leave it out."
+                f"{self.shown} cannot be read as {self.FORMAT}: {error}. Copy or write it again, or leave it out."
             ) from error
 
 
@@ -81,14 +84,12 @@ class ShardedReader:
             path = path if byte_ranges.is_remote(path) else os.path.abspath(path)
             name = _from_root(path, byte_ranges.address(root))
             # With an audio root, relative paths start from there and no longer from `root`.
-            container = path if source.audio_root or "?" in path else name
+            container = path if source.audio_root or path != byte_ranges.without_key(path) else name
             self._shards.append(self.SHARD(name, path, container, source.columns))
 
     def fingerprint(self) -> str:
         with concurrent.futures.ThreadPoolExecutor(16) as pool:
-            digests = pool.map(
-                lambda shard: os.fsencode(shard.container.partition("?")[0]) + shard.digest(), self._shards
-            )
+            digests = pool.map(lambda shard: os.fsencode(shard.name) + shard.digest(), self._shards)
             return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def rows(self) -> Iterator[RawRow]:
@@ -102,5 +103,5 @@ class ShardedReader:
 def _from_root(path: str, root: str) -> str:
     if not byte_ranges.is_remote(path):
         return path if byte_ranges.is_remote(root) else posixpath.relpath(path, root)
-    path = path.partition("?")[0]
+    path = byte_ranges.without_key(path)
     return path.removeprefix(root + "/") if root.startswith("gs://") else path

@@ -36,7 +36,9 @@ class TarShard(FileShard):
         blocks, line = divmod(position, _MAX_ROWS)
         file = file.read_ahead(STREAM_BLOCK if with_audio else HEADER_BLOCK)
         if not position and file.read(0, 8).startswith(_COMPRESSED):
-            raise InputError(f"{self.path} is compressed, so its clips cannot be sought. Decompress it to a plain tar.")
+            raise InputError(
+                f"{self.shown} is compressed, so its clips cannot be sought. Decompress it to a plain tar."
+            )
         members: list[_Member] = []
         loaded: list[Any] = []
         for member in _members(file, blocks * tarfile.BLOCKSIZE):
@@ -55,7 +57,7 @@ class TarShard(FileShard):
             return self.embedded(part, None, member.data, with_audio=with_audio)
         if member.suffix.lower() not in (".json", *_TEXT_SUFFIXES):
             return None
-        where = f"{self.path}, row {line}: {member.stem}{member.suffix}"
+        where = f"{self.shown}, row {line}: {member.stem}{member.suffix}"
         if member.data.size > MAX_TEXT_BYTES:
             raise InputError(f"{where} is over {MAX_TEXT_BYTES:,} bytes. Give each row a text of its own.")
         text = member.data.read(0, member.data.size).decode("utf-8-sig", "surrogateescape")

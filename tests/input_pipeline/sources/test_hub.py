@@ -234,7 +234,9 @@ def answer_for(rows):
 
 def test_only_the_chosen_split_is_downloaded(ask_hub, rows, tmp_path):
     assert ask_hub(path="owner/speech", config="sv", revision="v1", cache_dir=str(tmp_path)) == answer_for(rows[:6])
-    assert sorted(path.name for path in tmp_path.rglob("*.parquet")) == [f"train-0000{n}-of-00002.parquet" for n in "01"]
+    assert sorted(path.name for path in tmp_path.rglob("*.parquet")) == [
+        f"train-0000{n}-of-00002.parquet" for n in "01"
+    ]
     assert ask_hub(path="owner/clips", split="test", cache_dir=str(tmp_path)) == answer_for(rows[1:2])
 
 
