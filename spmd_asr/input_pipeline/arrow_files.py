@@ -68,7 +68,7 @@ def stream_schema(path: str, file: Bytes) -> Any:
 
 
 def stream_batches(file: Bytes) -> Iterator[tuple[int, int]]:
-    """The offset and row count of each record batch, from the headers alone, which pyarrow cannot read by themselves."""
+    """The offset and row count of each record batch, from its header. pyarrow would fetch its body too."""
     offset = _first_offset(file)
     while offset < file.size and (header := _header(file, offset)):
         message = struct.unpack_from("<I", header)[0]
@@ -82,7 +82,7 @@ def stream_batches(file: Bytes) -> Iterator[tuple[int, int]]:
 
 def stream_batch(path: str, file: Bytes, offset: int, schema: Any) -> Any:
     batch = pa.ipc.read_record_batch(_message(path, file, offset), schema)
-    batch.validate()
+    batch.validate(full=True)  # a damaged offset would crash the process
     return batch
 
 

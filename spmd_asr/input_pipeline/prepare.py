@@ -100,7 +100,7 @@ def _claim(output: Location, corpus: Corpus, shard_hours: float) -> dict[str, An
     ):
         if found.get(key) != wanted[key]:
             raise InputError(
-                f"{output} was prepared from {found.get('name')}, with {what}. Choose another folder, or delete this one."
+                f"{output} was prepared from {found.get('name')}, with {what}. Delete it, or choose another."
             )
     storage.remove_scratch(output)
     return found

@@ -60,8 +60,8 @@ class ArrayRecordShard(FileShard):
                 columns = json.loads(text, parse_float=values.Number, object_pairs_hook=values.row_of)
         if not isinstance(columns, dict):
             raise InputError(
-                f"{self.shown}, record {line}: it is not `ASR1`, a size, a JSON object and audio, as `spmd-asr prepare` "
-                "writes (see docs/prepare.md). Read other layouts, such as tf.Example, with a Source.loader."
+                f"{self.shown}, record {line}: it is not `ASR1`, a size, a JSON object and audio, as "
+                "`spmd-asr prepare` writes. Read other layouts, such as tf.Example, with a Source.loader."
             )
         return columns, _HEAD.size + size
 

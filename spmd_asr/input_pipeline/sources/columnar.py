@@ -14,7 +14,7 @@ from spmd_asr.input_pipeline.sources.reader import Embedded
 class Table:
     """What each column of a schema is."""
 
-    def __init__(self, schema: Any, chosen: Mapping[str, str]) -> None:
+    def __init__(self, schema: Any, chosen: Mapping[str, str | None]) -> None:
         features = _features(schema)
         ours = {name for column in columns.USUAL_NAMES.keys() - {"audio"} for name in columns.names_for(column, chosen)}
         self.audio: list[str] = []

@@ -30,7 +30,7 @@ class FileShard(abc.ABC):
     name: str
     path: str
     container: str  # as an utterance names it
-    columns: dict[str, str]  # `Source.columns`
+    columns: dict[str, str | None]  # `Source.columns`
 
     @property
     def shown(self) -> str:
