@@ -7,7 +7,9 @@ from pathlib import Path
 from spmd_asr import hardware, storage
 from spmd_asr.cli.bindings import common_to_all_hosts, load_settings, render_config
 from spmd_asr.cli.flags import flag_bindings
+from spmd_asr.cli.inspection import inspect_command
 from spmd_asr.cli.plan import plan
+from spmd_asr.cli.prepare import prepare_command
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import format_results
 from spmd_asr.settings import Settings, required
@@ -18,6 +20,8 @@ from spmd_asr.training.train import train
 from spmd_asr.training.workdir import Workdir
 
 DEMO_CORPUS = Path(__file__).resolve().parents[1] / "demo_corpus"
+# These join no cluster, and start no accelerator.
+_ON_ONE_HOST = {"inspect": inspect_command, "prepare": prepare_command, "plan": plan}
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,8 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
         files = ["recipes/demo.gin", *files]
         values |= {"Data.train": str(DEMO_CORPUS / "train.jsonl"), "Data.eval": str(DEMO_CORPUS / "test.jsonl")}
     settings = load_settings(files, arguments.gin_param, values)
-    if arguments.command == "plan":  # it joins no cluster, and starts no accelerator
-        plan(settings, arguments)
+    if arguments.command in _ON_ONE_HOST:
+        with storage.full_disk_explained():
+            _ON_ONE_HOST[arguments.command](settings, arguments)
         return
     hardware.apply_compiler_flags(settings.hardware)
     with cluster.joined(settings.cluster), storage.full_disk_explained():

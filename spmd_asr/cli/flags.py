@@ -58,6 +58,11 @@ _COMMANDS = {
         f"--model --step --data --language --batch-size {_HOSTS}",
     ),
     "export": ("Write a checkpoint as a Hugging Face model folder.", f"--workdir --step {_HOSTS}"),
+    "inspect": (
+        "Tell what training would keep, drop and pad in a corpus, before any compile.",
+        "--model --language --batch-size",
+    ),
+    "prepare": ("Write a corpus as ArrayRecord shards with an index, for pods.", ""),
     "plan": (
         "Compile the training step for a TPU pod, without the pod, and tell whether it fits.",
         "--model --steps --batch-size --dropout --mesh",
@@ -84,14 +89,29 @@ def make_parser() -> argparse.ArgumentParser:
             shown: dict[str, Any] = {"metavar": flag.rpartition("-")[2].upper()} if "action" not in options else {}
             shown |= options | {"help": f"{options['help']} ({binding})"}
             command.add_argument(flag, dest=binding, **shown)
-        if name in ("evaluate", "export"):
+        if name in ("evaluate", "export", "prepare"):
             command.add_argument("--output", required=True, metavar="FOLDER", help="where to write")
+        if name == "inspect":
+            _add_inspect_flags(command)
+        if name == "prepare":
+            _add_prepare_flags(command)
         if name == "plan":
             _add_plan_flags(command)
         repeatable: dict[str, Any] = {"action": "append", "default": []}
         command.add_argument("--gin_file", metavar="FILE", help="a path or a shipped file; repeatable", **repeatable)
         command.add_argument("--gin_param", metavar="BINDING", help="'Name.field=value'; repeatable", **repeatable)
     return parser
+
+
+def _add_inspect_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("corpora", nargs="*", metavar="DATA", help="files, folders or Hub names (Data.train)")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument("--html", metavar="FILE", help="also write a page with plots and audio players")
+
+
+def _add_prepare_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("corpora", nargs=1, metavar="DATA", help="a file, folder or Hub name")
+    command.add_argument("--workers", type=int, metavar="N", help="clips converted at once; default one for each core")
 
 
 def _add_plan_flags(command: argparse.ArgumentParser) -> None:
@@ -106,6 +126,8 @@ def _add_plan_flags(command: argparse.ArgumentParser) -> None:
 def flag_bindings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The bindings that the given flags stand for. `--mesh` replaces the whole mesh of a gin file."""
     values = {name: value for name, value in arguments.items() if "." in name and value is not None}
+    if corpora := arguments.get("corpora"):
+        values["Data.train"] = corpora
     if mesh := arguments.get("Mesh"):
         values |= {f"Mesh.{axis}": mesh.get(axis) for axis in ("data", "fsdp", "tensor")}
     return values

@@ -1,0 +1,50 @@
+"""A few clips to listen to: some at random, and those most likely to be wrong."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+
+from spmd_asr.input_pipeline.audio import read_audio
+from spmd_asr.input_pipeline.feed import Wanted, wanted_from
+from spmd_asr.inspection.places import where
+from spmd_asr.inspection.survey import Survey
+
+_AT_RANDOM = 5
+_SAMPLE_RATE = 16_000
+
+
+class Specimen(NamedTuple):
+    why: str
+    where: str
+    clip: Wanted
+
+    def flac(self) -> bytes:
+        """As the model hears it. Raises UnreadableAudioError."""
+        samples = read_audio(self.clip.corpus.root, self.clip.utterance, _SAMPLE_RATE, to_end=self.clip.to_end)
+        with io.BytesIO() as file:
+            soundfile.write(file, samples.clip(-1, 1), _SAMPLE_RATE, format="FLAC", subtype="PCM_16")
+            return file.getvalue()
+
+
+def choose_specimens(found: Survey, seed: int) -> list[Specimen]:
+    index, count = found.index, len(found.index.kept)
+    if not count:
+        return []
+    seconds = index.column("duration")[index.kept]
+    pace = found.text_lengths / seconds
+    extremes = {
+        "shortest": seconds.argmin(),
+        "longest": seconds.argmax(),
+        "most text a second": pace.argmax(),
+        "least text a second": np.where(pace > 0, pace, np.inf).argmin(),
+    }
+    drawn = np.sort(np.random.default_rng(seed).choice(count, min(count, _AT_RANDOM), replace=False))
+    reasons: dict[int, list[str]] = {int(example): [] for example in index.kept[drawn]}
+    for why, row in extremes.items():
+        reasons.setdefault(int(index.kept[row]), []).append(why)
+    return [
+        Specimen(", ".join(whys) or "at random", where(index, example), wanted_from(index, example))
+        for example, whys in reasons.items()
+    ]
