@@ -24,6 +24,8 @@ def histogram(title: str, spread: Figures) -> str:
             marks.append(f'<rect {box} height="{height:.1f}" fill="#3b82c4"><title>{label}</title></rect>')
     every = next((every for every in (1, 2) if len(counts) <= every * _MOST_TICKS), 5)
     for edge in range(0, len(counts) + 1, every):
-        marks.append(f'<text x="{_SIDE + edge * step:.1f}" y="{_HEIGHT - 5}" text-anchor="middle">{edge * width:g}</text>')
+        marks.append(
+            f'<text x="{_SIDE + edge * step:.1f}" y="{_HEIGHT - 5}" text-anchor="middle">{edge * width:g}</text>'
+        )
     frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" role="img" aria-label="{title}"'
     return f'<svg {frame} fill="currentColor" font-size="11">{"".join(marks)}</svg>'

@@ -1,0 +1,71 @@
+import base64
+import io
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import soundfile
+
+import spmd_asr
+from spmd_asr.inspection.places import without_keys
+from tests.samples.corpus import tone, write_manifest
+
+MARKUP = '</div><script>alert("x")</script><img src=x> &amp; $1 $2'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_page_stands_alone_plays_the_span_and_keeps_data_as_text(cli, tmp_path):
+    samples = np.concatenate([tone(300, 0.5), tone(700, 0.5)])
+    soundfile.write(tmp_path / "a.wav", samples, 16_000)
+    (tmp_path / "<b>.wav").write_text("no audio")
+    rows = [
+        {"audio": "a.wav", "offset": 0.5, "duration": 0.25, "text": MARKUP, "language": "<i>"},
+        {"audio": "<b>.wav", "duration": 1, "text": "corrupt"},
+        {"audio": "<u>.wav", "text": "missing"},
+    ]
+    cli("inspect", write_manifest(tmp_path / "<em>.jsonl", rows), "--html", tmp_path / "new" / "report.html")
+    page = Page((tmp_path / "new" / "report.html").read_text("utf-8"))
+    names = {tag for tag, _ in page.tags}
+    assert {"svg", "rect"} <= names
+    assert not names & {"script", "img", "link", "b", "i", "u", "em"}
+    assert MARKUP in page.texts
+    assert any(text.startswith(f"{tmp_path}/<b>.wav ") for text in page.texts)
+    (source,) = (attributes["src"] for _, attributes in page.tags if "src" in attributes)
+    played, _ = soundfile.read(io.BytesIO(base64.b64decode(source.removeprefix("data:audio/flac;base64,"))))
+    np.testing.assert_allclose(played, samples[8000:12000], atol=1e-4)
+
+
+def test_a_notebook_gets_the_same_report(cli, tones, small_model, tmp_path):
+    paths, binding = [tones / "train.jsonl", tones / "test.jsonl"], "Data.min_seconds=0.5"
+    report = spmd_asr.inspect_data(paths, small_model, language="en", gin_params=binding)
+    options = ["--model", small_model, "--language", "en", "--gin_param", binding]
+    assert report.to_dict() == json.loads(cli("inspect", *paths, *options, "--json", "--html", tmp_path / "r").out)
+    assert report._repr_html_() in (tmp_path / "r").read_text("utf-8")
+    assert spmd_asr.inspect_data(str(paths[1])).to_dict()["examples"] == 11
+
+
+def test_a_folder_is_refused_as_the_page(cli, tones, tmp_path):
+    assert "is a folder" in cli("inspect", tones, "--html", tmp_path, status=2).err
+
+
+def test_the_key_of_a_signed_url_stays_out():
+    assert without_keys("https://host/a.tar?key=x&b=1, line 3") == "https://host/a.tar, line 3"
+
+
+def test_importing_the_package_loads_no_library():
+    code = "import sys, spmd_asr; print({'jax', 'numpy', 'gin'} & set(sys.modules), 'inspect_data' in dir(spmd_asr))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set() True"
