@@ -15,6 +15,7 @@ from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.input_pipeline.sources.corpus import Corpus
 from spmd_asr.inspection import figures
 from spmd_asr.inspection.padding import padding
+from spmd_asr.inspection.places import without_keys
 from spmd_asr.inspection.plain_rows import PlainRows
 from spmd_asr.inspection.report import Report
 from spmd_asr.inspection.specimens import choose_specimens
@@ -56,9 +57,10 @@ def _index(corpus: Corpus, rows: RowFormat, data: Data) -> Index:
     cache = storage.locate(data.index_cache) if data.index_cache else None
     index = load_index(corpus, Examiner(rows, data, training=True), cache, recheck=True)
     if index.summary.dropped[UNREADABLE] == len(index):
+        path, first = without_keys(str(corpus.source.path)), index.named_drops(UNREADABLE)[0]
         raise InputError(
-            f"None of the {len(index):,} clips in {corpus.source.path} can be read. The first: "
-            f"{index.named_drops(UNREADABLE)[0]}. Mend the files, or set Source.audio_root if they are elsewhere."
+            f"None of the {len(index):,} clips in {path} can be read. The first: {first}. "
+            "Mend the files, or set Source.audio_root if they are elsewhere."
         )
     if cache:
         save_index(index, cache)

@@ -17,7 +17,7 @@ _STYLE = """
 .spmd-asr { font: 14px/1.45 system-ui, sans-serif; max-width: 64rem; margin: auto; overflow-wrap: anywhere }
 .spmd-asr table { border-collapse: collapse; width: 100%; margin: 1em 0 }
 .spmd-asr th, .spmd-asr td { text-align: start; vertical-align: top; padding: .35em .6em; border-top: 1px solid #8884 }
-.spmd-asr th { width: 9.5em }
+.spmd-asr th { width: 11em }
 .spmd-asr .warning th { color: #c2570c }
 .spmd-asr .player { width: 300px }
 .spmd-asr .transcript { white-space: pre-wrap }

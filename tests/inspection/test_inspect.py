@@ -135,12 +135,15 @@ def test_splits_and_the_bound_corpus_are_those_of_train(cli, inspect, tones):
     assert "Data.train" in cli("inspect", status=2).err
 
 
-def test_the_index_is_cached_and_no_weights_are_needed(inspect, tones, small_model, tmp_path, monkeypatch):
+def test_training_reuses_the_index_and_no_weights_are_needed(cli, inspect, tones, small_model, tmp_path, monkeypatch):
     model = shutil.copytree(small_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     options = ["--model", model, "--language", "en", "--gin_param", f"Data.index_cache={str(tmp_path / 'cache')!r}"]
     first = inspect(tones / "test.jsonl", *options)
     monkeypatch.setattr(index, "_build", lambda *_: pytest.fail("indexed again"))
     assert inspect(tones / "test.jsonl", *options) == first
+    # Weights are looked for after the corpus is indexed.
+    refusal = cli("train", "--train-data", tones / "test.jsonl", "--workdir", tmp_path / "run", *options, status=2)
+    assert "has no model.safetensors" in refusal.err
 
 
 def test_data_sends_no_control_codes_to_the_terminal(cli, manifest):
