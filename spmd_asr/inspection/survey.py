@@ -1,9 +1,10 @@
 """One pass over the strings of an index, a batch at a time. What stays in memory is a few numbers for each row."""
 
+import dataclasses
 import os
 import unicodedata
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,8 @@ _COLUMNS = ["dropped", "audio", "part", "channel", "offset", "text", "speaker", 
 _STARTS_A_SECOND = 100  # manifests round their times
 
 
-class Survey(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Survey:
     """Of the kept rows. Arrays have an entry for each of `Index.kept`."""
 
     index: Index
