@@ -23,7 +23,7 @@ from tests.samples import corpus, runs, small_whisper
 from tests.samples.hosts import Hosts, run_hosts
 
 PHASES = ("start-up", "step", "save", "evaluation", "export")
-_SAVE_EVERY, _EVALUATE_EVERY, _HEARTBEAT_SECONDS = 3, 6, 20
+_SAVE_EVERY, _EVALUATE_EVERY, _HEARTBEAT_SECONDS = 2, 4, 20
 
 
 class Observer:
@@ -37,7 +37,9 @@ class Observer:
             "start-up": lambda: time.time() > self._start + delay,
             "step": lambda: self._logged() % _SAVE_EVERY == 1,
             "save": lambda: self._is_new("checkpoints/*tmp*"),
-            "evaluation": lambda: self._is_new("checkpoints/*tmp*") and self._logged() % _EVALUATE_EVERY == 5,
+            "evaluation": lambda: (
+                self._is_new("checkpoints/*tmp*") and self._logged() % _EVALUATE_EVERY == _EVALUATE_EVERY - 1
+            ),
             "export": lambda: self._is_new(".export.*.partial"),
         }[phase]
 
@@ -62,6 +64,7 @@ def make_command(folder: Path, steps: int) -> Callable[[Path], list[object]]:
     bindings = [f"Model.{name}=0.1" for name in ("dropout", "attention_dropout", "activation_dropout")]
     bindings += ["Model.decoder_layerdrop=0.1", "Mesh.fsdp=2", f"Cluster.heartbeat_seconds={_HEARTBEAT_SECONDS}"]
     bindings += [f"Evaluation.every={_EVALUATE_EVERY}", "Evaluation.batch_size=4", "Evaluation.at_start=False"]
+    bindings += ["Evaluation.max_new_tokens=8"]
     arguments += [part for binding in bindings for part in ("--gin_param", binding)]
     return lambda workdir: [*arguments, "--workdir", workdir]
 
@@ -95,8 +98,8 @@ def run_chaos(folder: Path, kills: int, hosts: int, seed: int) -> dict[str, obje
     phases = [PHASES[kill % len(PHASES)] for kill in range(kills)]
     draw.shuffle(phases)
     phases.sort(key=lambda phase: phase == "export")  # only a run that has taken all its steps exports
-    # No attempt gets past two evaluations.
-    steps = 2 * _EVALUATE_EVERY * sum(phase not in ("start-up", "export") for phase in phases) + _SAVE_EVERY
+    # An attempt gains some three steps, so this many leave the last kills something to interrupt.
+    steps = 5 * sum(phase not in ("start-up", "export") for phase in phases) + 6
     command, unbroken, broken = make_command(folder / "inputs", steps), folder / "unbroken", folder / "broken"
 
     start = time.time()

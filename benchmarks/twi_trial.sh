@@ -5,11 +5,8 @@ set -euo pipefail
 corpus=$1 output=$2 here=$(dirname "$0")
 shift 2
 
-for split in train test; do
-  python "$here/../scripts/common_voice_manifest.py" "$corpus/$split.tsv" "$output/$split.jsonl"
-done
 for seed in 0 1 2; do
   python -m spmd_asr train --gin_file "$here/twi_trial.gin" --gin_param "Run.seed=$seed" \
-    --train-data "$output/train.jsonl" --eval-data "$output/test.jsonl" --workdir "$output/seed$seed" "$@"
+    --train-data "$corpus/train.tsv" --eval-data "$corpus/test.tsv" --workdir "$output/seed$seed" "$@"
   sed -n '1p;$p' "$output/seed$seed/metrics.jsonl"
 done

@@ -1,6 +1,7 @@
 """The ways a command ends on purpose, each with its exit status."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 
 CRASHED = 1
@@ -12,7 +13,7 @@ class StopError(Exception):
     exit_status: int
 
     def report(self) -> str:
-        return f"spmd-asr: error: {self}"
+        return f"spmd-asr: error: {without_keys(str(self))}"
 
 
 class InputError(StopError):
@@ -38,6 +39,11 @@ class PreemptedError(StopError):
 
 class DiskFullError(StopError):
     exit_status = CRASHED
+
+
+def without_keys(text: str) -> str:
+    """For whatever is shown or stored: a signed URL has its key in its query, and others a password before the host."""
+    return re.sub(r"(https?://)(?:[^\s/@'\"]*@)?([^\s?'\"]*)(?:\?[^\s#'\",]*)?", r"\1\2", text)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -16,7 +16,7 @@ import optax
 
 from spmd_asr import storage
 from spmd_asr.cli.gin_errors import explain, explain_unused
-from spmd_asr.errors import InputError, check_format
+from spmd_asr.errors import InputError, check_format, without_keys
 from spmd_asr.settings import GROUPS, Settings
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def render_config(settings: Settings) -> str:
             gin.bind_parameter(
                 f"spmd_asr.{binding}", None if binding in (*_OF_ONE_LAUNCH, "Checkpoints.rewind_to") else value
             )
-    return f"# spmd_asr config, format version {FORMAT_VERSION}\n\n{gin.config_str(max_line_length=120)}"
+    return f"# spmd_asr config, format version {FORMAT_VERSION}\n\n{without_keys(gin.config_str(max_line_length=120))}"
 
 
 def common_to_all_hosts(settings: Settings) -> dict[str, str]:

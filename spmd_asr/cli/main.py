@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from spmd_asr.cli.flags import make_parser
-from spmd_asr.errors import StopError
+from spmd_asr.errors import StopError, without_keys
 
 _INTERRUPTED = 130
 
@@ -34,7 +34,7 @@ class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         with contextlib.suppress(OSError):  # a terminal that has gone must not stop the last save
-            sys.stderr.write(f"{prefix}{self.format(record)}\n")
+            sys.stderr.write(f"{prefix}{without_keys(self.format(record))}\n")
 
 
 def _set_up_logging() -> None:

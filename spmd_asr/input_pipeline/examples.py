@@ -56,24 +56,26 @@ class Examiner:
     """`training` cuts long recordings; a scored set keeps them whole."""
 
     def __init__(self, rows: RowFormat, data: settings.Data, *, training: bool) -> None:
-        self._rows, self._data, self._training = rows, data, training
+        self._rows, self._data, self.training = rows, data, training
         window = rows.limits.max_samples / rows.limits.sample_rate
-        self._seconds = min(data.max_seconds or window, window)
-        rules = (data.min_seconds, self._seconds, data.gaps_are_silence) if training else None
+        self._shortest, self._seconds = (
+            (data.min_seconds, min(data.max_seconds or window, window)) if training else (0, window)
+        )
+        rules = (self._shortest, self._seconds, data.gaps_are_silence) if training else None
         self.fingerprint = hashlib.sha256(repr((rows.fingerprint, rules)).encode()).hexdigest()[:16]
 
     def examine(self, corpus: Corpus, utterances: Sequence[Utterance]) -> list[Example]:
         """Takes over the utterances, and fills them in."""
         probed = self._probe(corpus, utterances)
         try:
-            if self._training and any(utterance.segments for utterance in utterances):
+            if self.training and any(utterance.segments for utterance in utterances):
                 probed = [window for one in probed for window in self._cut(one)]
             measures = self._rows.measure([one.utterance for one in probed])
         except InputError:
             self._name_the_refused(corpus, utterances)
             raise
         rate, examples = self._rows.limits.sample_rate, []
-        shortest, longest = (audio.sample_count(limit, rate) for limit in (self._data.min_seconds, self._seconds))
+        shortest, longest = (audio.sample_count(limit, rate) for limit in (self._shortest, self._seconds))
         for (utterance, to_end, fault, dropped), measure in zip(probed, measures, strict=True):
             utterance.language, utterance.task = measure.language, measure.task
             samples = audio.sample_count(utterance.duration or 0, rate)
@@ -105,8 +107,12 @@ class Examiner:
 
     def _cut(self, probed: _Probed) -> Iterator[_Probed]:
         whole, length = probed.utterance, probed.utterance.duration or 0
-        if probed.fault or not whole.segments or (length <= self._seconds and self._fits(whole)):
+        if probed.fault or not whole.segments:
             yield probed
+            return
+        if length <= self._seconds and self._fits(whole):
+            late = max(segment.end for segment in whole.segments) > length + _LATE_SECONDS
+            yield probed._replace(dropped=PAST_THE_END if late else None)
             return
         for window in cut_into_windows(whole, self._seconds, self._fits, gaps_are_silence=self._data.gaps_are_silence):
             left = whole.offset + length - window.offset

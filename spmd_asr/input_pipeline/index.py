@@ -61,9 +61,10 @@ class Summary:
     dropped: Counter[str] = dataclasses.field(default_factory=Counter)
     first_dropped: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
-    def add(self, examples: Sequence[Example], first: int) -> None:
-        self.languages.update(example.measure.language for example in examples)
-        self.tasks.update(example.measure.task for example in examples)
+    def add(self, examples: Sequence[Example], first: int, *, training: bool) -> None:
+        used = [example.measure for example in examples if not (training and example.dropped)]
+        self.languages.update(measure.language for measure in used)
+        self.tasks.update(measure.task for measure in used)
         for number, example in enumerate(examples, start=first):
             if example.dropped is None:
                 self.kept_seconds += example.utterance.duration or 0
@@ -170,7 +171,7 @@ def _build(corpus: Corpus, examiner: Examiner, key: str) -> Index:
         while chunk := list(itertools.islice(utterances, _CHUNK_ROWS)):
             examples = examiner.examine(corpus, chunk)
             writer.write_batch(_record_batch(examples, digest))
-            summary.add(examples, first=count)
+            summary.add(examples, first=count, training=examiner.training)
             count += len(examples)
             if count % _ROWS_BETWEEN_REPORTS < len(examples) <= count - _CHUNK_ROWS:
                 log.info("Indexed %s rows of %s.", f"{count:,}", corpus.name)

@@ -12,6 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from spmd_asr import partitioning, settings, storage
+from spmd_asr.errors import without_keys
 from spmd_asr.families.family import Family
 from spmd_asr.input_pipeline import batches
 from spmd_asr.input_pipeline.index import Index, check_unreadable
@@ -94,7 +95,7 @@ class Evaluator:
         utterance = self._index.utterance(example)
         hypothesis = None if texts is None else " ".join(filter(None, texts))
         about = {"language": utterance.language, "speaker": utterance.speaker}
-        return {"id": utterance.id, "reference": utterance.text, "hypothesis": hypothesis, **about}
+        return {"id": without_keys(utterance.id), "reference": utterance.text, "hypothesis": hypothesis, **about}
 
 
 def _predict(family: Family, max_new_tokens: int | None, params: Params, batch: batches.Batch) -> tuple[jax.Array, ...]:

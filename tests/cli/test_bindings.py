@@ -51,6 +51,12 @@ def test_a_macro_or_hook_that_a_later_binding_replaces_is_no_mistake(tmp_path):
     assert settings_of("--gin_file", mine) == chosen
 
 
+def test_the_key_of_a_signed_url_stays_out_of_the_config():
+    config = render_config(settings_of("--train-data", "https://me:secret@127.0.0.1/a.tar?signature=secret"))
+    assert "'https://127.0.0.1/a.tar'" in config
+    assert "secret" not in config
+
+
 def test_a_config_from_a_later_release_is_refused(tmp_path):
     (tmp_path / "config.gin").write_text("# spmd_asr config, format version 99\nRun.seed = 1\n")
     with pytest.raises(InputError, match="Upgrade spmd-asr"):

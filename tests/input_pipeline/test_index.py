@@ -46,6 +46,15 @@ def test_durations_are_limited(rows, tones):
     assert set(index.column("samples")[index.kept]) == {9600}
 
 
+def test_limits_and_dropped_rows_touch_neither_a_scored_set_nor_the_runs_languages(rows, tones, tmp_path):
+    scored = [index_of(tones / "test.jsonl", rows, training=False, min_seconds=least) for least in (0, 0.5)]
+    assert scored[0].summary == scored[1].summary
+    audio, late = str(tones / "test0.wav"), [{"start": 50, "end": 55, "text": "do"}]
+    lines = [{"audio": audio, "text": "do", "language": "sv"}, {"audio": audio, "segments": late, "language": "ja"}]
+    summary = index_of(write_manifest(tmp_path / "a.jsonl", lines), rows).summary
+    assert (summary.languages, summary.dropped) == ({"sv": 1}, {PAST_THE_END: 1})
+
+
 def test_the_cached_index_serves_only_the_same_manifest_and_targets(rows, small_model, tones, tmp_path):
     manifest, cache = shutil.copytree(tones, tmp_path / "data") / "test.jsonl", tmp_path / "cache"
     built = index_of(manifest, rows, cache)

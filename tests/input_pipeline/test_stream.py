@@ -1,5 +1,8 @@
+import collections
+import gc
 import itertools
 import json
+import time
 import tracemalloc
 from collections import Counter
 
@@ -100,7 +103,12 @@ def test_memory_levels_off(feed_of, folder):
     orders = feed_of(folder / "tar").orders(None)
     tracemalloc.start()
     try:
-        levels = [max(tracemalloc.get_traced_memory()[0] for _ in itertools.islice(orders, 40)) for _ in range(3)]
+        levels = []
+        for _ in range(3):
+            collections.deque(itertools.islice(orders, 60), maxlen=0)
+            time.sleep(0.5)  # for the window that is being read ahead
+            gc.collect()
+            levels.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
     assert levels[2] < 1.3 * levels[0]
