@@ -75,7 +75,8 @@ def train_command(small_model, tones):
     def command(workdir, *extra):
         arguments = ["train", "--model", small_model, "--train-data", tones / "train.jsonl", "--workdir", workdir]
         arguments += ["--language", "en", "--steps", 4, "--batch-size", 8, "--log-every", 1, "--learning-rate", 1e-3]
-        for argument in map(str, extra):
+        # A constant rate keeps the run's length out of the program, so that runs share one compile.
+        for argument in map(str, ("Optimizer.schedule='constant'", *extra)):
             arguments += ["--gin_param", argument] if "=" in argument and argument[0].isupper() else [argument]
         return list(map(str, arguments))
 

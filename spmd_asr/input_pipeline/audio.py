@@ -9,6 +9,7 @@ from typing import IO, Any, cast
 import numpy as np
 import soxr
 
+from spmd_asr.errors import without_keys
 from spmd_asr.input_pipeline import byte_ranges, containers, decoders
 from spmd_asr.input_pipeline.decoders import MAX_SECONDS, DecodeError
 from spmd_asr.input_pipeline.utterance import Utterance
@@ -124,7 +125,7 @@ def _source(root: Location, utterance: Utterance) -> Iterator[str | IO[bytes]]:
 def _name(root: Location, utterance: Utterance) -> str:
     if utterance.part == containers.COMMAND:
         return f"the command `{utterance.audio}`"
-    path = byte_ranges.without_key(byte_ranges.resolve(root, utterance.audio))
+    path = without_keys(byte_ranges.resolve(root, utterance.audio))
     return f"{path} ({utterance.part})" if utterance.part else path
 
 

@@ -16,7 +16,7 @@ import fsspec
 import requests
 
 from spmd_asr import storage
-from spmd_asr.errors import InputError, causes
+from spmd_asr.errors import InputError, causes, without_keys
 from spmd_asr.storage import Location
 
 RETRY_WAITS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0, 60.0)  # seconds
@@ -74,11 +74,6 @@ def address(path: Location | str) -> str:
     return _FOLDED_SCHEME.sub(r"\1://", text) if text.startswith("h") else text
 
 
-def without_key(path: str) -> str:
-    """For messages and stored files: the query of a signed URL is a secret."""
-    return path.partition("?")[0] if path.startswith(("https://", "http://")) else path
-
-
 def resolve(root: Location | str, name: str) -> str:
     """Where `name` is. Backslashes separate folders, unless a local file really has them in its name."""
     if name.startswith(_SCHEMES):
@@ -107,7 +102,7 @@ def opened(path: str) -> Iterator[Bytes]:
 
 
 def retried(action: Callable[[], _Result], path: str) -> _Result:
-    name = without_key(path)
+    name = without_keys(path)
     waits = iter(RETRY_WAITS)
     while True:
         try:
@@ -232,7 +227,7 @@ class _WebFile:
 
     def _note_size(self, size: int) -> None:
         if self._size not in (None, size):
-            raise InputError(f"{without_key(self._url)} changed while it was read. Use a copy that stays as it is.")
+            raise InputError(f"{without_keys(self._url)} changed while it was read. Use a copy that stays as it is.")
         self._size = size
 
 

@@ -59,7 +59,7 @@ class Examiner:
         self._rows, self._data, self.training = rows, data, training
         window = rows.limits.max_samples / rows.limits.sample_rate
         self._shortest, self._seconds = (
-            (data.min_seconds, min(data.max_seconds or window, window)) if training else (0, window)
+            (data.min_seconds, min(data.max_seconds or window, window)) if training else (0.0, window)
         )
         rules = (self._shortest, self._seconds, data.gaps_are_silence) if training else None
         self.fingerprint = hashlib.sha256(repr((rows.fingerprint, rules)).encode()).hexdigest()[:16]

@@ -20,8 +20,8 @@ import soundfile
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from spmd_asr import settings, storage
-from spmd_asr.errors import InputError
-from spmd_asr.input_pipeline import audio, byte_ranges
+from spmd_asr.errors import InputError, without_keys
+from spmd_asr.input_pipeline import audio
 from spmd_asr.input_pipeline.sources import array_records, prepared
 from spmd_asr.input_pipeline.sources.corpus import Corpus
 from spmd_asr.input_pipeline.utterance import Utterance
@@ -210,7 +210,7 @@ def _record(root: Location, utterance: Utterance) -> bytes | audio.UnreadableAud
 
 
 def _storable(path: str) -> str:
-    return byte_ranges.without_key(path).encode(errors="replace").decode()
+    return without_keys(path).encode(errors="replace").decode()
 
 
 def _write_index(output: Location, shards: int) -> dict[str, Any]:

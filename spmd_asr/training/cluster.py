@@ -126,6 +126,7 @@ def _client() -> Any:
 def _connect(cluster: settings.Cluster) -> bool:
     """Whether there are other processes, once they have all arrived."""
     count, number = _place(cluster)
+    _pass_over_idle_libtpu()
     if count == 1 or (count is None and not _on_tpu_vm()):
         return False
     address = cluster.coordinator
@@ -167,5 +168,20 @@ def _place(cluster: settings.Cluster) -> tuple[int | None, int | None]:
 def _on_tpu_vm() -> bool:
     """Judged from local files alone, since JAX's detection asks the cloud's metadata server."""
     platforms = jax.config.values["jax_platforms"] or "tpu"
-    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
-    return "tpu" in platforms and bool(chips) and importlib.util.find_spec("libtpu") is not None
+    return "tpu" in platforms and _has_tpu_chips() and _is_installed("libtpu")
+
+
+def _pass_over_idle_libtpu() -> None:
+    """Installed for `plan` on a machine without accelerators, it would start and print errors about a TPU."""
+    if _is_installed("libtpu") and not (
+        jax.config.values["jax_platforms"] or _has_tpu_chips() or _is_installed("jax_plugins")
+    ):
+        jax.config.update("jax_platforms", "cpu")
+
+
+def _has_tpu_chips() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*"))
+
+
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None

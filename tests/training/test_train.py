@@ -23,7 +23,7 @@ class Flat(Whisper):
 
 
 def test_a_run_learns_keeps_its_best_and_reports_in_plain_lines(cli, train_command, tones, tmp_path):
-    bindings = ["Evaluation.every=50", "Checkpoints.keep=1", "Optimizer.warmup_steps=10"]
+    bindings = ["Evaluation.every=50", "Checkpoints.keep=1", "Optimizer.warmup_steps=10", "Optimizer.schedule='linear'"]
     flags = ["--eval-data", tones / "test.jsonl", "--steps", 200, "--log-every", 50, "--learning-rate", 1e-2]
     result = cli(*train_command(tmp_path, *flags, "--no-pack", *bindings))
 

@@ -61,7 +61,7 @@ class Vocabulary:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def lengths(self, texts: list[str]) -> list[int]:
-        """The tokens in each text, which starts with a space. No token spans two words, so each word is counted once."""
+        """The tokens in each text, which starts with a space. No token spans words, so each word is encoded once."""
         known = self._word_lengths if len(self._word_lengths) < _MOST_WORDS_REMEMBERED else {}
         words = [
             text[1:].split(" ") if self._splits_at_spaces and text.isprintable() and "  " not in text else [text[1:]]
