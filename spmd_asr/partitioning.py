@@ -29,7 +29,7 @@ RULES: dict[str, tuple[str, ...]] = {
 
 # Below this size a copy of the weights and Adam state (12 bytes a parameter) is cheaper than gathering weights.
 _MOST_REPLICATED_PARAMETERS = 100_000_000
-# The rows of a TPU's memory tile. Shards that cut tiles are gathered and summed by all-reduce, at twice the traffic.
+# The rows of a TPU's memory tile. Shards that cut tiles are gathered by all-reduce, at twice the traffic.
 _TILE_ROWS = 8
 
 

@@ -8,6 +8,11 @@ def advise(pod: Pod, trial: Trial, outcome: Outcome) -> list[str]:
     advice = [] if outcome.compiled else _to_fit(pod, trial, outcome)
     if outcome.compiled and outcome.compiled.involuntary_rematerializations:
         advice.append("The compiler gathers some arrays whole to reshard them, which is slow. Try another mesh.")
+    if outcome.compiled and outcome.compiled.unsupported_flags:
+        advice.append(
+            f"The compiler warns that a flag is not supported on {pod.tpu.name}, and may give wrong results. "
+            f"Give --gin_file hardware/{pod.tpu.name}.gin last."
+        )
     if not trial.settings.hardware.tpu_flags:
         advice.append(f"No compiler flags are set. Add --gin_file hardware/{pod.tpu.name}.gin, here and to train.")
     return advice

@@ -42,6 +42,7 @@ class Compiled:
     upper_bound_bytes: int  # the same by `memory_analysis`, which counts the gaps between temporaries twice
     hlo: str
     involuntary_rematerializations: int  # arrays that are gathered whole, for want of a better way to reshard them
+    unsupported_flags: bool = False  # the compiler warned that a flag is not for this chip
 
 
 class OutOfMemoryError(Exception):
@@ -78,6 +79,7 @@ def compile_program(lowered: jax.stages.Lowered) -> Compiled:
         upper_bound,
         compiled.as_text() or "",
         log.count("Involuntary full rematerialization"),
+        "not supported/recommended" in log,
     )
 
 

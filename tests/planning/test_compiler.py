@@ -68,8 +68,11 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 from spmd_asr import hardware, partitioning, settings
 from spmd_asr.planning import collectives, compiler, pods
 
+FOR_V5E = ("--xla_enable_async_all_gather=true", "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true")
+
 def devices(name, slices=1):
-    return compiler.pod_devices(pods.Pod.named(name, slices), settings.Hardware())
+    flags = settings.Hardware(tpu_flags=(*FOR_V5E, "--xla_tpu_enable_async_collective_fusion=true"))
+    return compiler.pod_devices(pods.Pod.named(name, slices), flags)
 
 def compiled(mesh, function, shape, before, after):
     array = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(mesh, before))
@@ -94,6 +97,8 @@ found["involuntary"] = [
     compiled(mesh, reshard, (8, 8, 8), before, P(None, "fsdp")).involuntary_rematerializations
     for before in (P(("data", "tensor", "fsdp")), P())
 ]
+rings = [partitioning.make_mesh(partitioning.MeshShape(1, 4, 1), devices(name)) for name in ("v6e-4", "v5e-4")]
+found["unsupported"] = [compiled(ring, lambda x: x + 1, (32, 128), P("fsdp"), P()).unsupported_flags for ring in rings]
 try:
     compiled(mesh, lambda x: x + 1, (3 * 2**14, 2**16), P(), P())
 except compiler.OutOfMemoryError as error:
@@ -126,6 +131,10 @@ def test_a_sum_in_a_loop_counts_for_each_turn(probes):
 
 def test_an_involuntary_rematerialisation_is_seen_and_not_carried_over(probes):
     assert probes["involuntary"] == [1, 0]
+
+
+def test_the_compilers_warning_about_another_chips_flags_is_seen(probes):
+    assert probes["unsupported"] == [True, False]
 
 
 def test_running_out_of_memory_gives_the_size_needed(probes):
