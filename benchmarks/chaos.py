@@ -62,7 +62,11 @@ def make_command(folder: Path, steps: int) -> Callable[[Path], list[object]]:
     arguments += ["--eval-data", corpus.write_tones(folder / "test.jsonl", clips=24, seed=1)]
     arguments += ["--batch-size", 8, "--learning-rate", 1e-3, "--log-every", 1, "--save-every", _SAVE_EVERY]
     bindings = [f"Model.{name}=0.1" for name in ("dropout", "attention_dropout", "activation_dropout")]
-    bindings += ["Model.decoder_layerdrop=0.1", "Mesh.fsdp=2", f"Cluster.heartbeat_seconds={_HEARTBEAT_SECONDS}"]
+    bindings += [
+        "Model.decoder_layerdrop=0.1",
+        "Mesh.fsdp=2",
+        f"Cluster.heartbeat_timeout_seconds={_HEARTBEAT_SECONDS}",
+    ]
     bindings += [f"Evaluation.every={_EVALUATE_EVERY}", "Evaluation.batch_size=4", "Evaluation.at_start=False"]
     bindings += ["Evaluation.max_new_tokens=8"]
     arguments += [part for binding in bindings for part in ("--gin_param", binding)]

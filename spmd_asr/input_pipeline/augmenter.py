@@ -25,7 +25,7 @@ class Augmenter:
 
     def __call__(self, samples: np.ndarray, speed: float, *address: int) -> np.ndarray:
         chosen, random = self._settings, np.random.default_rng(address)
-        noisy, telephone, gain = random.random(3) < (chosen.noise_rate, chosen.telephone_rate, chosen.gain_rate)
+        noisy, telephone, gain = random.random(3) < (chosen.noise_chance, chosen.telephone_chance, chosen.gain_chance)
         if speed != 1:
             samples = soxr.resample(samples, self._rate * speed, self._rate)[: played_samples(len(samples), speed)]
         if noisy and self._noise:

@@ -37,12 +37,12 @@ class Composer:
 
     def describe(self) -> dict[str, Any]:
         """The settings that decide which rows there are."""
-        names = ("prompt_rate", "timestamp_rate", "no_speech_rate", "bpe_dropout")
+        names = ("prompt_chance", "timestamp_chance", "no_speech_kept_share", "bpe_dropout")
         return {
             "Targets.buckets": list(self.limits.buckets),
             **{f"Targets.{name}": getattr(self.targets, name) for name in names},
             **{f"Packing.{name}": value for name, value in vars(self.packing).items()},
-            **{f"Augmentation.{name}": getattr(self.augmentation, name) for name in ("speed_rate", "speeds")},
+            **{f"Augmentation.{name}": getattr(self.augmentation, name) for name in ("speed_chance", "speeds")},
         }
 
     def rows(self, examples: np.ndarray, columns: Columns, *address: int) -> list[PlannedRow]:
@@ -50,14 +50,14 @@ class Composer:
         longest, targets = self.limits.buckets[-1], self.targets
         draw = dict(zip(_DECISIONS, draws.uniform((len(_DECISIONS), len(examples)), *address), strict=True))
         speeds = self._speeds(columns["samples"], draw)
-        timed = (draw["timestamps"] < targets.timestamp_rate) & (columns["timed_tokens"] > 0)
+        timed = (draw["timestamps"] < targets.timestamp_chance) & (columns["timed_tokens"] > 0)
         timed &= columns["timed_tokens"] <= longest
         tokens = np.where(timed, columns["timed_tokens"], columns["tokens"])
         prompts = np.where(
-            draw["prompt"] < targets.prompt_rate, np.minimum(columns["prompt_tokens"], longest - tokens), 0
+            draw["prompt"] < targets.prompt_chance, np.minimum(columns["prompt_tokens"], longest - tokens), 0
         )
         headroom = np.ceil(_BPE_HEADROOM * targets.bpe_dropout * np.maximum(tokens - self.limits.shared_tokens, 0))
-        joined = (draw["joins"] < self.packing.timestamp_share) & (
+        joined = (draw["joins"] < self.packing.timestamp_chance) & (
             tokens + prompts + self.limits.join_tokens <= longest
         )
         joins = joined * self.limits.join_tokens
@@ -71,7 +71,7 @@ class Composer:
             columns["group"],
             columns["voice"],
         )
-        used = np.flatnonzero(~columns["silent"] | (draw["silence"] < targets.no_speech_rate))
+        used = np.flatnonzero(~columns["silent"] | (draw["silence"] < targets.no_speech_kept_share))
         items = list(
             map(Item, used.tolist(), *(field[used].tolist() for field in (*fields, columns["packable"] & ~timed)))
         )
@@ -91,4 +91,4 @@ class Composer:
         choices = np.array(self.augmentation.speeds or (1.0,))
         speeds = choices[(draw["which speed"] * len(choices)).astype(int)]
         fits = played_samples(samples, speeds) <= self.limits.max_samples
-        return np.where(fits & (draw["speed"] < self.augmentation.speed_rate), speeds, 1.0)
+        return np.where(fits & (draw["speed"] < self.augmentation.speed_chance), speeds, 1.0)

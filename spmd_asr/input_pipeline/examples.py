@@ -61,7 +61,7 @@ class Examiner:
         self._shortest, self._seconds = (
             (data.min_seconds, min(data.max_seconds or window, window)) if training else (0.0, window)
         )
-        rules = (self._shortest, self._seconds, data.gaps_are_silence) if training else None
+        rules = (self._shortest, self._seconds, data.gaps_are_silence, data.max_gap_seconds) if training else None
         self.fingerprint = hashlib.sha256(repr((rows.fingerprint, rules)).encode()).hexdigest()[:16]
 
     def examine(self, corpus: Corpus, utterances: Sequence[Utterance]) -> list[Example]:
@@ -114,7 +114,7 @@ class Examiner:
             late = max(segment.end for segment in whole.segments) > length + _LATE_SECONDS
             yield probed._replace(dropped=PAST_THE_END if late else None)
             return
-        for window in cut_into_windows(whole, self._seconds, self._fits, gaps_are_silence=self._data.gaps_are_silence):
+        for window in cut_into_windows(whole, self._seconds, self._fits, self._data):
             left = whole.offset + length - window.offset
             if (window.duration or 0) > left + _LATE_SECONDS or left <= 0:
                 yield _Probed(window, dropped=PAST_THE_END)

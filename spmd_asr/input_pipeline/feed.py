@@ -45,7 +45,7 @@ class Order(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Contents:
     summary: str
-    languages: list[str]  # of a stream, those that its first rows show
+    languages: list[str]  # of a stream, only those that settings name
     tasks: list[str]
     clips: int | None  # in an epoch, if known
 
@@ -80,8 +80,12 @@ class IndexedFeed:
         self._mixture, self._composer, self._local_rows = mixture, composer, local_rows
         self._plan = Plan(mixture, composer, batch_size, seed)
         indexes = mixture.indexes
-        if not composer.targets.no_speech_rate and all(index.column("silent")[index.kept].all() for index in indexes):
-            raise InputError("All rows are no-speech rows, and Targets.no_speech_rate is 0. Add speech to the data.")
+        if not composer.targets.no_speech_kept_share and all(
+            index.column("silent")[index.kept].all() for index in indexes
+        ):
+            raise InputError(
+                "All rows are no-speech rows, and Targets.no_speech_kept_share is 0. Add speech to the data."
+            )
         languages = {language for index in indexes for language in index.summary.languages}
         tasks = {task for index in indexes for task in index.summary.tasks}
         summary = "; ".join(

@@ -8,7 +8,7 @@ resume reads that one window again.
 import itertools
 import logging
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -21,11 +21,14 @@ from spmd_asr.input_pipeline.composer import Composer
 from spmd_asr.input_pipeline.examples import UNREADABLE, Examiner, Example, planning_columns
 from spmd_asr.input_pipeline.feed import Contents, Order, Place, RowOrder, Wanted
 from spmd_asr.input_pipeline.sources.corpus import Corpus
+from spmd_asr.input_pipeline.sources.reader import RawRow, Shard
 from spmd_asr.input_pipeline.utterance import Utterance
 
 log = logging.getLogger(__name__)
 
 _ROWS_CHECKED_UP_FRONT = 8
+_MOST_WINDOW_BYTES = 2**29
+_REFUSED = "the faults named above"
 
 
 class Group(NamedTuple):
@@ -77,9 +80,10 @@ class StreamFeed:
             f"{corpus.name}: {len(corpus.shards()):,} shard(s), streamed, {share:.1%} of the mix"
             for corpus, share in zip(corpora, self._shares, strict=True)
         )
-        self.contents = Contents(
-            summary, sorted({m.language for m in measures}), sorted({m.task for m in measures}), None
-        )
+        # A few rows cannot show that all the rest share their language, unless the user has said so.
+        declared = all(corpus.source.language or composer.targets.language for corpus in corpora)
+        languages = sorted({measure.language for measure in measures if declared})
+        self.contents = Contents(summary, languages, sorted({measure.task for measure in measures}), None)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -125,17 +129,34 @@ class StreamFeed:
             chosen = np.searchsorted(
                 np.cumsum(self._shares[:-1]), draws.uniform(self._window, *address, 1), side="right"
             )
+            read: dict[int, list[Utterance]] = defaultdict(list)
+            clips = held = refused = 0
+            for source in chosen.tolist():
+                utterance, positions[source] = next(readers[source])
+                refused += utterance is None
+                if utterance:
+                    read[source].append(utterance)
+                    clips, held = clips + max(len(utterance.segments), 1), held + len(utterance.data or b"")
+                if clips >= self._window or held >= _MOST_WINDOW_BYTES:
+                    break
             found: list[tuple[Corpus, Example]] = []
-            for source, count in sorted(Counter(chosen.tolist()).items()):
-                corpus, (utterances, ends) = (
-                    self._corpora[source],
-                    zip(*itertools.islice(readers[source], count), strict=True),
-                )
-                positions[source] = ends[-1]
-                found += [(corpus, example) for example in self._examiner.examine(corpus, utterances)]
-            yield _Window(number, start, self._rows(found, address))
+            for source, utterances in sorted(read.items()):
+                examples, bad = self._examine(self._corpora[source], utterances)
+                found, refused = found + [(self._corpora[source], example) for example in examples], refused + bad
+            yield _Window(number, start, self._rows(found, refused, address))
 
-    def _rows(self, found: Sequence[tuple[Corpus, Example]], address: tuple[int, ...]) -> list[RowOrder]:
+    def _examine(self, corpus: Corpus, utterances: Sequence[Utterance]) -> tuple[list[Example], int]:
+        """Also counts the rows that are refused. One deep in a stream must not end the run, again at each resume."""
+        try:
+            return self._examiner.examine(corpus, utterances), 0
+        except InputError as error:
+            if len(utterances) == 1:
+                log.warning("Skipping %s", error)
+                return [], 1
+        parts = [self._examine(corpus, [utterance]) for utterance in utterances]
+        return [example for examples, _ in parts for example in examples], sum(refused for _, refused in parts)
+
+    def _rows(self, found: Sequence[tuple[Corpus, Example]], refused: int, address: tuple[int, ...]) -> list[RowOrder]:
         for corpus, example in found:
             if example.fault or (example.dropped and example.dropped not in self._reported):
                 self._reported.add(str(example.dropped))
@@ -143,6 +164,7 @@ class StreamFeed:
                 log.warning("Skipping %s: %s", corpus.where(example.utterance), reason)
         kept = [found[place] for place in draws.permutation(len(found), *address, 2) if not found[place][1].dropped]
         reasons = Counter(example.dropped for _, example in found if example.dropped)
+        reasons += Counter({_REFUSED: refused})
         if not kept:
             counts = ", ".join(f"{count} for {reason}" for reason, count in reasons.items())
             raise InputError(f"A whole window of the stream was dropped: {counts}. Mend those rows.")
@@ -153,38 +175,45 @@ class StreamFeed:
         # Packing leaves a window's emptiest rows for last.
         shuffled = [rows[place] for place in draws.permutation(len(rows), *address, 4)]
         return [
-            RowOrder(row, wanted.__getitem__, 0 if place else reasons[UNREADABLE]) for place, row in enumerate(shuffled)
+            RowOrder(row, wanted.__getitem__, 0 if place else reasons[UNREADABLE] + refused)
+            for place, row in enumerate(shuffled)
         ]
 
-    def _read(self, source: int, at: Position) -> Iterator[tuple[Utterance, Position]]:
-        """The group's part of a corpus, over and over, each utterance with the position after it."""
-        corpus, (number, count, _) = self._corpora[source], self._group
+    def _read(self, source: int, at: Position) -> Iterator[tuple[Utterance | None, Position]]:
+        """The group's part of a corpus, over and over, each row with the position after it. None is a refused row."""
+        corpus, (number, total, _) = self._corpora[source], self._group
+        shards, limit = corpus.shards(), corpus.source.limit
         # With too few shards to go round, every group reads them all, and keeps its share of the rows.
-        shared = len(corpus.shards()) < count
-        shards = corpus.shards() if shared else corpus.shards()[number::count]
-        limit = corpus.source.limit and (corpus.source.limit if shared else -(-corpus.source.limit // count))
+        shared = len(shards) < total
+        limit = limit if shared or not limit else -(-limit // total)
         while True:
             whole_epoch, empty = not at.seen, True
-            # A limit keeps the first rows, so those must be the same in each epoch.
+            # Dealt anew in each epoch, so that no shard stays with a group that has few and comes round more often.
+            # A limit keeps the first rows, which must be the same each time.
             order = range(len(shards)) if limit else draws.permutation(len(shards), self._seed, at.epoch, source, 0, 1)
-            for place in range(at.shard, len(shards)):
-                for raw, following in shards[order[place]].rows(at.row if place == at.shard else 0):
-                    if at.seen == limit:
-                        break
-                    ours, at = (
-                        not shared or at.seen % count == number,
-                        Position(at.epoch, place, following, at.seen + 1),
-                    )
-                    if ours and (utterance := corpus.utterance(raw)):
-                        empty = False
-                        yield utterance, at
+            for place, raw, following in _rows_from(
+                [shards[n] for n in (order if shared else order[number::total])], at
+            ):
                 if at.seen == limit:
                     break
+                ours, at = not shared or at.seen % total == number, Position(at.epoch, place, following, at.seen + 1)
+                try:
+                    if not ours or (utterance := corpus.utterance(raw)) is None:
+                        continue
+                except InputError as error:
+                    log.warning("Skipping %s", error)
+                    utterance = None
+                empty = False
+                yield utterance, at
             if whole_epoch and empty:
-                raise InputError(
-                    f"{corpus.source.path} has no rows for host group {number}. Give it more, or use fewer hosts."
-                )
+                raise InputError(f"{corpus.source.path} has too few rows for {total} host(s). Give it more.")
             at = Position(at.epoch + 1)
+
+
+def _rows_from(shards: Sequence[Shard], at: Position) -> Iterator[tuple[int, RawRow, int]]:
+    for place in range(at.shard, len(shards)):
+        for raw, following in shards[place].rows(at.row if place == at.shard else 0):
+            yield place, raw, following
 
 
 def _one_ahead(windows: Iterator[_Window]) -> Iterator[_Window]:

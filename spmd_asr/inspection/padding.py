@@ -15,7 +15,7 @@ _ENOUGH_EXAMPLES = 30_000
 
 def padding(index: Index, composer: Composer, batch_size: int, seed: int, *, tokens: bool) -> dict[str, Any] | None:
     """Shares from 0 to 1, with packing and without. None if the plan has no batch."""
-    if not len(index.kept) or (not composer.targets.no_speech_rate and index.column("silent")[index.kept].all()):
+    if not len(index.kept) or (not composer.targets.no_speech_kept_share and index.column("silent")[index.kept].all()):
         return None
     mixture, samples, window = Mixture([index]), index.column("samples"), composer.limits.max_samples
     figures: dict[str, Any] = {"batch_size": batch_size}

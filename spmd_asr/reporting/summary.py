@@ -27,7 +27,7 @@ def log_summary(
         f"GFLOPs for a row, forward and backward, by target tokens: {flops}",
         f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s), "
         f"{partitioning.mesh_shape(mesh)}, {family.dtype}",
-        f"Data: {contents.summary} ({', '.join(contents.languages)})",
+        f"Data: {contents.summary} ({', '.join(contents.languages) or 'the languages of its rows'})",
         f"Run: {run.steps:,} steps of {run.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
         f"Learning rate: {schedule}",
     ]

@@ -44,12 +44,15 @@ class Data(Group):
     """Shorter clips are dropped from training."""
     max_seconds: Positive | None = None
     """Longer clips are dropped from training, or cut at their segments. None means the model's window."""
+    max_gap_seconds: NonNegative = 3.0
+    """A longer stretch between the segments of a long recording is left out, as it may hold untranscribed speech."""
     gaps_are_silence: bool = False
-    """Make no-speech rows of the stretches of a long recording that its segments leave out."""
+    """Trust that such stretches hold no speech: keep them inside windows, and make no-speech rows of the rest."""
     streaming: bool = False
     """Read the training corpora, which must be Parquet, tar or ArrayRecord shards, in order and without an index."""
     shuffle_window: Count = 2048
-    """Clips that a stream shuffles and packs at a time, on each host. Two windows are held in memory, undecoded."""
+    """Clips, or segments of long recordings, that a stream shuffles and packs at a time on each host. A window also
+    ends at 512 MiB of encoded audio. Two are held in memory."""
     max_unreadable_share: Share = 0.01
     """The share of clips that may be missing or corrupt before the command stops with status 2."""
     index_cache: Text | None = None
@@ -81,9 +84,11 @@ class Data(Group):
 
 def _source(binding: str, entry: Entry, defaults: Source, split: str | None, limit: int | None) -> Source:
     fields = {"path": entry} if isinstance(entry, str) else entry
-    allowed = [name for name in vars(defaults) if name not in ("loader", "mapper")]
+    allowed = list(vars(defaults))
+    if fields.get("loader") or fields.get("mapper"):
+        raise InputError(f"{binding} names a hook. Bind it on Source, and give None for the corpora that go without.")
     for name in fields.keys() - allowed:
-        hint = did_you_mean(name, allowed) or f" Choose from {', '.join(allowed)}; bind hooks on Source itself."
+        hint = did_you_mean(name, allowed) or f" Choose from {', '.join(allowed)}."
         raise InputError(f"{binding} has the unknown key {name!r}.{hint}")
     shared = {"split": defaults.split or split, "limit": limit or defaults.limit}
     source = dataclasses.replace(defaults, **shared | fields)
@@ -106,15 +111,15 @@ class Targets(Group):
     """Teach transcripts and prompts in lower case. References for scoring stay as they are."""
     remove_punctuation: bool = False
     """Teach them without punctuation and symbols, but for apostrophes inside words."""
-    prompt_rate: Share = 0.5
+    prompt_chance: Share = 0.5
     """The chance that a row whose first clip has `previous_text` gets it as a prompt."""
     max_prompt_tokens: Count = 120
     """A longer prompt keeps its end."""
-    timestamp_rate: Share = 0.5
+    timestamp_chance: Share = 0.5
     """The chance that a clip with `segments` is taught with their timestamps."""
     empty_text_is_silence: bool = False
     """Train on rows with an empty transcript as no-speech rows. Otherwise they are dropped and counted."""
-    no_speech_rate: Share = 1.0
+    no_speech_kept_share: Share = 1.0
     """The chance that a no-speech row is used in an epoch."""
     bpe_dropout: Rate = 0.0
     """The chance that a merge is skipped when a training transcript is tokenised."""
@@ -137,7 +142,7 @@ class Packing(Group):
     """The share of rows that keep a single clip, so that the model still meets short clips followed by silence."""
     max_tokens: Count = 256
     """A packed row stays within this many tokens. A single clip may use the longest bucket."""
-    timestamp_share: Share = 0.2
+    timestamp_chance: Share = 0.2
     """The share of packed rows that get a timestamp at each join, so that the model does not forget timestamps."""
 
 
@@ -145,21 +150,21 @@ class Packing(Group):
 class Augmentation(Group):
     """Changes to the training audio, drawn for each clip from the seed and its place in the data order."""
 
-    speed_rate: Share = 0.0
+    speed_chance: Share = 0.0
     """The chance that a clip is played at one of `speeds`, pitch included."""
     speeds: tuple[Speed, ...] = (0.9, 1.1)
     """A clip that would outgrow the model's window keeps its speed."""
-    gain_rate: Share = 0.0
+    gain_chance: Share = 0.0
     """The chance that a clip is made louder or softer."""
     gain_db: Interval = (-12.0, 6.0)
     """The range of that change."""
     noise_folder: Text | None = None
     """Recordings of noise, in any audio format and any depth of folders."""
-    noise_rate: Share = 0.5
+    noise_chance: Share = 0.5
     """The chance that a clip gets a stretch of one of them, where there is a `noise_folder`."""
     noise_snr_db: Interval = (5.0, 25.0)
     """The range of the ratio of speech to noise."""
-    telephone_rate: Share = 0.0
+    telephone_chance: Share = 0.0
     """The chance that a clip is cut down to 300 to 3,400 Hz."""
     time_masks: Natural = 0
     """SpecAugment: stretches that are masked in each row, within its audio."""
@@ -172,5 +177,5 @@ class Augmentation(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.speed_rate and not self.speeds:
-            raise InputError("Augmentation.speeds is empty. List some, or set Augmentation.speed_rate = 0.")
+        if self.speed_chance and not self.speeds:
+            raise InputError("Augmentation.speeds is empty. List some, or set Augmentation.speed_chance = 0.")

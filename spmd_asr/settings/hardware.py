@@ -48,5 +48,5 @@ class Cluster(Group):
     """This process's number, from 0."""
     start_seconds: Count = 600
     """How long a process waits for the others to start."""
-    heartbeat_seconds: Count = 100
+    heartbeat_timeout_seconds: Count = 100
     """A process that is silent for this long counts as dead: its peers end, and a workdir in a bucket is free."""

@@ -50,7 +50,8 @@ class Source(Group):
     limit: Count | None = None
     """Take only the first so many rows."""
     weight: Positive | None = None
-    """This corpus's share of the training clips, relative to the others' weights. None goes by its size."""
+    """This corpus's share of the training clips, relative to the others' weights. None goes by its size, which
+    a stream does not tell."""
     run_commands: bool = False
     """Run the shell commands (`cmd |`) in a Kaldi `wav.scp` or a Lhotse manifest. Only for data that you trust."""
     loader: Hook | None = None

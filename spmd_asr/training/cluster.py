@@ -52,7 +52,7 @@ def joined(cluster: settings.Cluster) -> Iterator[None]:
         yield
     except StopError as stop:
         try:
-            _client().wait_at_barrier("spmd_asr/stopped", 1000 * cluster.heartbeat_seconds)
+            _client().wait_at_barrier("spmd_asr/stopped", 1000 * cluster.heartbeat_timeout_seconds)
         except jax.errors.JaxRuntimeError:
             print(stop.report(), file=sys.stderr)
             abort(stop.exit_status)
@@ -141,7 +141,7 @@ def _connect(cluster: settings.Cluster) -> bool:
             cluster_detection_method="deactivate" if explicit else None,
             coordinator_bind_address=address if address and address.startswith(("127.", "localhost:")) else None,
             initialization_timeout=cluster.start_seconds,
-            heartbeat_timeout_seconds=cluster.heartbeat_seconds,
+            heartbeat_timeout_seconds=cluster.heartbeat_timeout_seconds,
         )
     except ValueError as error:
         if count is None:

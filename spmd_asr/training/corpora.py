@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Sequence
 
 from jax.sharding import Mesh
@@ -11,7 +12,15 @@ from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.composer import Composer
 from spmd_asr.input_pipeline.examples import Examiner
 from spmd_asr.input_pipeline.feed import Feed, IndexedFeed
-from spmd_asr.input_pipeline.index import Index, check_readable, index_key, load_index, report_dropped, save_index
+from spmd_asr.input_pipeline.index import (
+    MAPPER,
+    Index,
+    check_readable,
+    index_key,
+    load_index,
+    report_dropped,
+    save_index,
+)
 from spmd_asr.input_pipeline.mixture import Mixture
 from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.input_pipeline.sources.corpus import Corpus, open_corpus
@@ -19,6 +28,8 @@ from spmd_asr.input_pipeline.stream import Group, StreamFeed
 from spmd_asr.settings import Settings, Source
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
+
+log = logging.getLogger(__name__)
 
 SCORED_SPLITS = ("validation", "dev", "test")
 
@@ -60,6 +71,13 @@ class Indexer:
         _check_same(training, index.summary.fingerprint)
         if training:
             cluster.on_leader(functools.partial(report_dropped, index))
+        elif index.summary.dropped[MAPPER] and cluster.is_leader():
+            log.warning(
+                "Source.mapper leaves %d rows of %s out of the scores. To score all, give it as {'path': ..., "
+                "'mapper': None}.",
+                index.summary.dropped[MAPPER],
+                corpus.name,
+            )
         self._loaded.append(index)
         return index
 
@@ -78,13 +96,14 @@ def make_feed(
 ) -> Feed:
     data, seed, local = settings.data, settings.run.seed, partitioning.local_rows(mesh, batch_size)
     composer = Composer(rows.limits, settings.targets, settings.packing, settings.augmentation)
+    _check_same(True, [[corpus.source.weight for corpus in splits] for splits in entries])
     if not data.streaming:
         indexes = [[indexer.load(corpus, training=True) for corpus in splits] for splits in entries]
         weights = _weights(entries, [[len(index.kept) for index in splits] for splits in indexes])
         mixture = Mixture([index for splits in indexes for index in splits], weights, data.temperature)
         return IndexedFeed(mixture, composer, batch_size, seed, local)
-    if data.temperature != 1:
-        raise InputError("Data.temperature needs the corpora's sizes, which streams do not tell. Give each a weight.")
+    if len(entries) > 1 and entries[0][0].source.weight is None:
+        raise InputError("Streams do not tell their sizes, so they cannot be mixed by size. Give each a weight.")
     groups = sorted({tuple(held) for held in cluster.gather(list(local))})
     if sum(map(len, groups)) != batch_size or len(set(map(len, groups))) > 1:
         raise InputError("On this mesh, hosts share some rows and not others. Choose another, or turn streaming off.")

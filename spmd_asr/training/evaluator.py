@@ -15,7 +15,7 @@ from spmd_asr import partitioning, settings, storage
 from spmd_asr.errors import without_keys
 from spmd_asr.families.family import Family
 from spmd_asr.input_pipeline import batches
-from spmd_asr.input_pipeline.index import Index, check_unreadable
+from spmd_asr.input_pipeline.index import MAPPER, Index, check_unreadable
 from spmd_asr.models.parameters import Params
 from spmd_asr.scoring.error_rates import error_rates, headline_metric
 from spmd_asr.scoring.normalizers import make_normalizer
@@ -65,6 +65,7 @@ class Evaluator:
         hypotheses, languages = ([prediction[key] for prediction in scored] for key in ("hypothesis", "language"))
         rates = error_rates(references, hypotheses, languages, self._normalizer)
         counts = {
+            "dropped_by_mapper": self._index.summary.dropped[MAPPER],
             "examples": len(scored),
             "unreadable": len(unreadable),
             "windowed": sum(len(parts) > 1 for example, parts in texts.items() if example not in unreadable),

@@ -20,6 +20,7 @@ from spmd_asr.training import cluster
 log = logging.getLogger(__name__)
 
 HEARTBEAT = "heartbeat.json"
+_LOCK_FILE = ".lock"
 _BEATS_PER_PERIOD = 4
 
 
@@ -33,20 +34,27 @@ def _in_use(root: storage.Location) -> InputError:
 
 @contextlib.contextmanager
 def _flock(root: Path) -> Iterator[None]:
-    """The kernel drops the lock when the process dies."""
-    is_new = not root.exists()
+    """The kernel drops the lock when the process dies. NFS passes on only the lock of a file open for writing."""
+    is_new, path = not root.exists(), root / _LOCK_FILE
     storage.make_folder(root)
-    descriptor = os.open(root, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _in_use(root) from None
-        except OSError as error:
-            log.warning("Cannot lock %s (%s). Take care to start only one run there.", root, error.strerror)
+        file = path.open("a")
+    except PermissionError as error:
+        raise InputError(f"Cannot write in {root}: {error.strerror}. Choose another workdir.") from error
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise BlockingIOError  # its last holder removed it meanwhile, and a third run has made it anew
+    except (BlockingIOError, FileNotFoundError):
+        file.close()
+        raise _in_use(root) from None
+    except OSError as error:
+        log.warning("Cannot lock %s (%s). Take care to start only one run there.", root, error.strerror)
+    try:
         yield
     finally:
-        os.close(descriptor)
+        path.unlink(missing_ok=True)
+        file.close()
         if is_new and not any(root.iterdir()):
             root.rmdir()
 

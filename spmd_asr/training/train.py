@@ -48,7 +48,7 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> None:
     required(settings.model.name, "--model", "Model.name")
     with stop_requests() as stop, contextlib.ExitStack() as stack:
         with stop.interrupting():
-            stack.enter_context(workdir.locked(settings.cluster.heartbeat_seconds))
+            stack.enter_context(workdir.locked(settings.cluster.heartbeat_timeout_seconds))
             setup = Setup(settings, workdir)
         on_pod = storage.in_bucket(workdir.root) or not cluster.is_alone()
         use_compilation_cache(settings.run.compilation_cache, workdir.compilation_cache if on_pod else None)

@@ -33,7 +33,7 @@ CASES = {
     "missing gin file": (["--gin_file", "models/whisper_tin.gin"], "models/whisper_tiny.gin"),
     "missing manifest": (["--train-data", "absent.jsonl"], "absent.jsonl: No such file"),
     "missing validation manifest": (["--eval-data", "absent.jsonl"], "absent.jsonl: No such file"),
-    "missing column": (["--train-data", "no_text.jsonl"], "line 1: the column 'text' is missing"),
+    "missing column": (["--train-data", "no_text.jsonl"], "caption_3"),
     "missing audio": (["--train-data", "no_audio.jsonl"], "absent.wav does not exist"),
     "empty manifest": (["--train-data", "empty.jsonl"], "has no rows"),
     "missing model folder": (["--model", "./absent"], "no model folder"),
@@ -92,7 +92,7 @@ def compiles():
 def folder(tmp_path, tones, monkeypatch):
     monkeypatch.chdir(tmp_path)
     row = corpus.rows_of(tones / "train.jsonl")[0]
-    corpus.write_manifest(tmp_path / "no_text.jsonl", [{"audio": row["audio"], "sentence": "do"}])
+    corpus.write_manifest(tmp_path / "no_text.jsonl", [{"audio": row["audio"], "caption_3": "do"}])
     corpus.write_manifest(tmp_path / "no_audio.jsonl", [row | {"audio": "absent.wav"}])
     corpus.write_manifest(tmp_path / "twi.jsonl", [row | {"language": "tw"}])
     corpus.write_manifest(tmp_path / "empty.jsonl", [])

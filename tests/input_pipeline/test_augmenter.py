@@ -33,11 +33,11 @@ def test_speed_changes_length_and_pitch():
 
 
 def test_gain_is_drawn_by_address_from_its_range_at_its_rate():
-    gains = np.array([decibels(augmented(address=n, gain_rate=0.5, gain_db=(-9, -3))) for n in range(200)])
+    gains = np.array([decibels(augmented(address=n, gain_chance=0.5, gain_db=(-9, -3))) for n in range(200)])
     changed = gains[gains < -0.001]
     assert len(changed) == pytest.approx(100, abs=20)
     assert (changed.min(), changed.max()) == pytest.approx((-9, -3), abs=0.3)
-    assert decibels(augmented(address=7, gain_rate=0.5, gain_db=(-9, -3))) == gains[7]
+    assert decibels(augmented(address=7, gain_chance=0.5, gain_db=(-9, -3))) == gains[7]
 
 
 @pytest.mark.parametrize("noise_seconds", [0.2, 5])
@@ -46,7 +46,7 @@ def test_noise_is_added_at_the_asked_ratio(tmp_path, noise_seconds):
     soundfile.write(
         tmp_path / "street" / "a.wav", np.random.default_rng(0).normal(0, 0.2, int(noise_seconds * 8000)), 8000
     )
-    noise = augmented(noise_folder=str(tmp_path), noise_rate=1, noise_snr_db=(10, 10)) - SPEECH
+    noise = augmented(noise_folder=str(tmp_path), noise_chance=1, noise_snr_db=(10, 10)) - SPEECH
     assert decibels(noise) == pytest.approx(-10, abs=0.01)
     assert decibels(noise[-4000:]) == pytest.approx(-10, abs=1)
 
@@ -61,7 +61,7 @@ def test_a_folder_without_readable_noise_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("frequency", "passes"), [(100, False), (400, True), (3300, True), (5000, False)])
 def test_a_telephone_passes_its_band(frequency, passes):
-    level = decibels(augmented(tone(frequency, 1).astype(np.float32), telephone_rate=1)[1000:-1000])
+    level = decibels(augmented(tone(frequency, 1).astype(np.float32), telephone_chance=1)[1000:-1000])
     assert abs(level) < 0.2 if passes else level < -40
 
 

@@ -113,6 +113,16 @@ def test_a_long_recording_is_cut_between_segments_with_the_text_before_as_prompt
     assert len(windows_of(tmp_path, whisper_rows, segments, training=False)[0]) == 1
 
 
+def test_a_long_gap_is_left_out_and_a_slight_overlap_can_be_cut(whisper_rows, tmp_path):
+    segments = [(18, 20, "one"), (25, 40, "two"), (39.96, 56, "three"), (55.96, 60, "four")]
+    _, windows = windows_of(tmp_path, whisper_rows, segments)
+    assert [(one.offset - 10, one.duration, one.text) for one in windows] == [
+        (18, 2, "one"),
+        (25, 15, "two"),
+        (40, 20, "three four"),
+    ]
+
+
 def test_windows_fit_the_decoder_and_gaps_may_teach_silence(whisper_rows, tmp_path):
     segments = [(0, 5, "ሰላም " * 30), (5, 10, "ሰላም " * 30), (50, 85, "too long"), (90, 99, "end")]
     index, windows = windows_of(tmp_path, whisper_rows, segments, gaps_are_silence=True)

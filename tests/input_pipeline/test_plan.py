@@ -14,7 +14,7 @@ from tests.samples.indexes import LIMITS, composer_of, epoch_of, examples_of, in
 from tests.samples.small_whisper import TINY, family_of
 
 seeded = hypothesis_settings(deadline=None, derandomize=True, max_examples=60, database=None)
-EVERYTHING = {"targets": {"bpe_dropout": 0.1}, "augmentation": {"speed_rate": 0.5, "speeds": (0.5, 1.1)}}
+EVERYTHING = {"targets": {"bpe_dropout": 0.1}, "augmentation": {"speed_chance": 0.5, "speeds": (0.5, 1.1)}}
 
 
 @seeded
@@ -76,8 +76,8 @@ def test_each_corpus_has_its_share_and_repeats_no_example_before_it_has_used_the
 
 def test_prompts_timestamps_silence_and_speeds_come_at_their_rates():
     index = plain(6000, tokens=20, timed_tokens=30, prompt_tokens=50, silent=[True] * 2000 + [False] * 4000)
-    targets = {"prompt_rate": 0.3, "timestamp_rate": 0.6, "no_speech_rate": 0.1}
-    rows = rows_of(plan_of(index, 8, targets=targets, packing={"enabled": False}, augmentation={"speed_rate": 0.4}))
+    targets = {"prompt_chance": 0.3, "timestamp_chance": 0.6, "no_speech_kept_share": 0.1}
+    rows = rows_of(plan_of(index, 8, targets=targets, packing={"enabled": False}, augmentation={"speed_chance": 0.4}))
     assert sum(row.examples[0] < 2000 for row in rows) == pytest.approx(200, abs=40)
     assert np.mean([row.style.prompt_tokens == 50 for row in rows]) == pytest.approx(0.3, abs=0.03)
     assert np.mean([row.style.timestamps == "segments" for row in rows]) == pytest.approx(0.6, abs=0.03)
@@ -126,7 +126,7 @@ def test_epochs_become_steps():
 def test_the_order_that_stored_cursors_point_into_never_changes():
     samples, tokens = [40_000 * (1 + n % 7) for n in range(16)], [8 + 9 * (n % 5) for n in range(16)]
     index = plain(16, samples=samples, tokens=tokens, voice=[0, 1] * 8)
-    batches = epoch_of(plan_of(index, 2, 7, packing={"timestamp_share": 0}), 1)
+    batches = epoch_of(plan_of(index, 2, 7, packing={"timestamp_chance": 0}), 1)
     assert [(tuple(row.examples for row in batch.rows), batch.bucket) for batch in batches] == [
         (((13, 1, 15), (5,)), 64),
         (((9, 3, 11), (8, 0, 10, 2, 14, 7)), 128),

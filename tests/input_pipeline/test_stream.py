@@ -2,7 +2,7 @@ import collections
 import gc
 import itertools
 import json
-import time
+import threading
 import tracemalloc
 from collections import Counter
 
@@ -10,6 +10,7 @@ import pytest
 
 from spmd_asr import settings
 from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline import stream
 from spmd_asr.input_pipeline.examples import Examiner
 from spmd_asr.input_pipeline.sources.corpus import open_corpus
 from spmd_asr.input_pipeline.stream import Group, StreamFeed
@@ -35,7 +36,7 @@ def feed_of(small_model):
 
     def make(*paths, group=ALONE, window=24, weights=None, packing=None, **source):
         corpora = [open_corpus(settings.Source(path=str(path), **source), ["train"], streaming=True) for path in paths]
-        composer = composer_of(rows.limits, packing=packing, augmentation={"speed_rate": 0.5})
+        composer = composer_of(rows.limits, packing=packing, augmentation={"speed_chance": 0.5})
         examiner = Examiner(rows, settings.Data(), training=True)
         return StreamFeed(corpora, weights, examiner, composer, window=window, seed=0, group=group)
 
@@ -44,13 +45,21 @@ def feed_of(small_model):
 
 def take(feed, steps, cursor=None):
     """Each batch's rows, by their clips' ids and their draws, and the cursor after it."""
-    return [
+    batches = [
         (
             [([row.find(example).utterance.id for example in row.plan.examples], row.plan[1:]) for row in order.rows],
             json.loads(json.dumps(order.place.following)),
         )
         for order in itertools.islice(feed.orders(cursor), steps)
     ]
+    wait_for_reading_ahead()
+    return batches
+
+
+def wait_for_reading_ahead():
+    for thread in threading.enumerate():
+        if thread.name == "stream":
+            thread.join()
 
 
 def ids(batches):
@@ -106,7 +115,7 @@ def test_memory_levels_off(feed_of, folder):
         levels = []
         for _ in range(3):
             collections.deque(itertools.islice(orders, 60), maxlen=0)
-            time.sleep(0.5)  # for the window that is being read ahead
+            wait_for_reading_ahead()
             gc.collect()
             levels.append(tracemalloc.get_traced_memory()[0])
     finally:
@@ -123,6 +132,27 @@ def test_corrupt_clips_are_counted_once_and_a_stream_of_nothing_else_stops(feed_
     shards.write_shards(tmp_path / "all", broken, 1)
     with pytest.raises(InputError, match="24 for unreadable audio"):
         take(feed_of(tmp_path / "all"), 1)
+
+
+def test_a_bad_row_deep_in_a_stream_is_skipped_and_counted(feed_of, tones, tmp_path):
+    rows = [row | {"language": "en"} for row in corpus.rows_of(tones / "train.jsonl")[:22]]
+    rows[15]["language"], rows[18]["text"] = "tw", None
+    shards.write_shards(tmp_path, rows, 1)
+    orders = list(itertools.islice(feed_of(tmp_path, window=22, packing={"enabled": False}).orders(None), 5))
+    wait_for_reading_ahead()
+    assert sum(row.unreadable for order in orders for row in order.rows) == 2
+
+
+def test_shards_that_do_not_divide_among_hosts_are_seen_about_equally_often(feed_of, tones, tmp_path):
+    shards.write_shards(tmp_path, corpus.rows_of(tones / "train.jsonl")[:6], 3)
+    feeds = [feed_of(tmp_path, group=Group(n, 2, 4), packing={"enabled": False}) for n in range(2)]
+    seen = Counter(id_ for feed in feeds for id_ in ids(take(feed, 60)))
+    assert max(seen.values()) < 1.5 * min(seen.values())
+
+
+def test_a_window_ends_at_a_size_in_bytes(feed_of, folder, monkeypatch):
+    monkeypatch.setattr(stream, "_MOST_WINDOW_BYTES", 50_000)
+    assert take(feed_of(folder / "tar", window=1000, packing={"enabled": False}), 5)[-1][1]["0"]["window"] >= 4
 
 
 def test_what_cannot_be_streamed_is_refused_up_front(feed_of, folder, tones):

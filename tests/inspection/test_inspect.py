@@ -82,7 +82,7 @@ def test_a_missing_language_or_token_gets_the_message_of_train(cli, small_model,
 
 def test_padding_is_that_of_the_plan(inspect, manifest, small_model):
     options = ["--model", small_model, "--language", "en", "--batch-size", 4]
-    for binding in ("Packing.single_share=0", "Packing.timestamp_share=0", "Targets.buckets=[16, 32]"):
+    for binding in ("Packing.single_share=0", "Packing.timestamp_chance=0", "Targets.buckets=[16, 32]"):
         options += ["--gin_param", binding]
     padding = inspect(manifest("m.jsonl", *[{"duration": 0.45}] * 16), *options)["sets"][0]["padding"]
     assert padding["unpacked"] == pytest.approx({"audio": 1 - 0.45 / 2, "tokens": 1 - 8 / 16, "clips_per_row": 1})
@@ -90,7 +90,7 @@ def test_padding_is_that_of_the_plan(inspect, manifest, small_model):
 
 
 def test_a_plan_without_batches_has_no_padding(inspect, manifest):
-    report = inspect(manifest("m.jsonl", "<|nospeech|>"), "--gin_param", "Targets.no_speech_rate=0")
+    report = inspect(manifest("m.jsonl", "<|nospeech|>"), "--gin_param", "Targets.no_speech_kept_share=0")
     assert (report["examples"], report["sets"][0]["padding"]) == (1, None)
 
 

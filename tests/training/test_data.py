@@ -34,7 +34,7 @@ def command(train_command, data):
     def make(workdir, *extra, streaming):
         clips = {"path": str(data / "clips"), "weight": 3} | ({"format": "datasets"} if streaming else {})
         long = {"path": str(data / ("long.tar" if streaming else "long.jsonl")), "weight": 1, "language": "sv"}
-        bindings = [f"Augmentation.{name}_rate=0.5" for name in ("speed", "gain", "telephone")]
+        bindings = [f"Augmentation.{name}_chance=0.5" for name in ("speed", "gain", "telephone")]
         bindings += ["Augmentation.time_masks=2", "Augmentation.frequency_masks=1", "Targets.bpe_dropout=0.1"]
         bindings += [f"Augmentation.noise_folder='{data / 'noise'}'", f"Data.train={[clips, long]}"]
         bindings += [f"Data.streaming={streaming}", "Data.shuffle_window=20", "Checkpoints.keep=None"]

@@ -42,6 +42,16 @@ def test_the_results_of_other_data_are_not_replaced(cli, small_model, tones, tmp
     assert "results of other data" in cli("evaluate", *arguments, status=2).err
 
 
+def test_rows_that_a_mapper_drops_are_reported_beside_the_score(evaluate, rows, tmp_path, monkeypatch):
+    hook = (
+        "import gin\n@gin.configurable\ndef one_voice(row):\n    return row if row['speaker'] == 'voice0' else None\n"
+    )
+    (tmp_path / "my_mapper.py").write_text(hook)
+    monkeypatch.syspath_prepend(tmp_path)
+    results, _ = evaluate(rows, "--gin_param", "import my_mapper", "--gin_param", "Source.mapper=@one_voice")
+    assert (results["examples"], results["dropped_by_mapper"]) == (4, 7)
+
+
 def test_references_are_the_original_text_even_if_empty_or_too_long_to_train_on(evaluate, rows):
     texts = ["Do, RE!", "", "...", "mi " * 40, "<|endoftext|>"]
     results, predictions = evaluate([row | {"text": text} for row, text in zip(rows, texts, strict=False)])

@@ -28,7 +28,7 @@ def command(train_command, tones, tmp_path_factory):
     few = corpus.write_manifest(tmp_path_factory.mktemp("few") / "few.jsonl", corpus.rows_of(tones / "test.jsonl")[:1])
     options = ["--steps", STEPS, "--save-every", 5, "--dropout", 0.1, "--mesh", "data=2,fsdp=2", "--eval-data", few]
     options += ["Evaluation.max_new_tokens=4", "Evaluation.at_start=False", "Checkpoints.keep=None"]
-    options += [f"Cluster.heartbeat_seconds={HEARTBEAT_SECONDS}", "Checkpoints.every_minutes=None"]
+    options += [f"Cluster.heartbeat_timeout_seconds={HEARTBEAT_SECONDS}", "Checkpoints.every_minutes=None"]
     return lambda workdir, *extra: train_command(workdir, *options, *extra)
 
 
