@@ -42,6 +42,8 @@ def _set_up_logging() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # When a save fails, Orbax raises one error, and its event loop would print another for every array.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     logger = logging.getLogger("spmd_asr")
     logger.handlers, logger.propagate = [_StandardError()], False
     logger.setLevel(logging.INFO)

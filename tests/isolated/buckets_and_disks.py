@@ -2,6 +2,7 @@
 
 import collections
 import os
+import shutil
 import subprocess
 import threading
 import time
@@ -180,8 +181,10 @@ def test_a_bucket_that_does_not_exist_is_bad_input(cli, command, tmp_path, optio
 
 
 def test_a_full_disk_costs_only_the_save_in_progress(cli, command, on_disk, tmp_path):
-    size = sum(file.stat().st_size for file in (on_disk / "checkpoints" / "2").rglob("*") if file.is_file())
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={int(1.6 * size)}", "small", tmp_path], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=50M", "small", tmp_path], check=True)
+    cli(*command(tmp_path / "run", "--steps", 2))
+    less_than_a_checkpoint = shutil.disk_usage(tmp_path).used + 300_000
+    subprocess.run(["mount", "-o", f"remount,size={less_than_a_checkpoint}", tmp_path], check=True)
     assert "The disk is full" in cli(*command(tmp_path / "run"), status=1).err
     assert runs.saved(tmp_path / "run") == [2]
 
