@@ -23,6 +23,7 @@ from tests.samples import corpus, runs, small_whisper
 from tests.samples.hosts import Hosts, run_hosts
 
 PHASES = ("start-up", "step", "save", "evaluation", "export")
+_TRIES = 5
 _SAVE_EVERY, _EVALUATE_EVERY, _HEARTBEAT_SECONDS = 2, 4, 20
 
 
@@ -73,15 +74,17 @@ def make_command(folder: Path, steps: int) -> Callable[[Path], list[object]]:
     return lambda workdir: [*arguments, "--workdir", workdir]
 
 
-def kill_once(command: list[object], hosts: int, phase: str, longest_start: float, draw: random.Random) -> list[int]:
-    """Returns the hosts' exit statuses."""
+def kill_once(command: list[object], hosts: int, phase: str, longest_start: float, draw: random.Random) -> bool:
+    """False if the run finished first, as it may when the export is over between two looks."""
     victims = draw.choice([[host] for host in range(hosts)] + [list(range(hosts))])
     # A run finishes its export in spite of SIGTERM.
     number = signal.SIGKILL if phase == "export" or draw.random() < 0.7 else signal.SIGTERM
     reached = Observer(Path(str(command[-1]))).condition(phase, draw.uniform(0, longest_start))
     linger = {"step": 0.1, "save": 0.05, "evaluation": 0.5}.get(phase, 0) * draw.random()
     with Hosts(*[command] * hosts) as attempt:
-        attempt.wait_until(reached)
+        attempt.wait_until(lambda: reached() or attempt.processes[0].poll() == 0)
+        if attempt.processes[0].poll() == 0:
+            return False
         time.sleep(linger)
         for victim in victims:
             attempt.processes[victim].send_signal(number)
@@ -94,7 +97,7 @@ def kill_once(command: list[object], hosts: int, phase: str, longest_start: floa
     print(f"{phase}: {number.name} to {victims}, statuses {statuses}", file=sys.stderr)
     if {2, 3} & set(statuses):
         raise RuntimeError(f"A supervisor would not have restarted this:\n{attempt.output()}")
-    return statuses
+    return True
 
 
 def run_chaos(folder: Path, kills: int, hosts: int, seed: int) -> dict[str, object]:
@@ -109,13 +112,18 @@ def run_chaos(folder: Path, kills: int, hosts: int, seed: int) -> dict[str, obje
     start = time.time()
     run_hosts(*[command(unbroken)] * hosts)
     longest_start = (unbroken / "config.gin").stat().st_mtime - start + 1
+    landed = []
     for phase in phases:
-        shutil.rmtree(broken / "export", ignore_errors=True)  # if a kill came too late to stop it
-        kill_once(command(broken), hosts, phase, longest_start, draw)
+        for _ in range(_TRIES):
+            shutil.rmtree(broken / "export", ignore_errors=True)  # if a kill came too late to stop it
+            if kill_once(command(broken), hosts, phase, longest_start, draw):
+                landed.append(phase)
+                break
     run_hosts(*[command(broken)] * hosts)
     return {
         "steps": steps,
-        "kills": dict(collections.Counter(phases)),
+        "kills": dict(collections.Counter(landed)),
+        "all_kills_landed": landed == phases,
         "same_export": runs.contents(broken / "export") == runs.contents(unbroken / "export"),
         "same_metrics": runs.metrics(broken) == runs.metrics(unbroken),
         "same_predictions": runs.contents(broken / "predictions") == runs.contents(unbroken / "predictions"),

@@ -65,7 +65,7 @@ class Hosts:
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
-            assert all(process.poll() is None for process in self.processes), self.output()
+            assert all(process.poll() is None for process in self.processes) or condition(), self.output()
             assert time.monotonic() < deadline, self.output()
             time.sleep(0.002)
 

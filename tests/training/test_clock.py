@@ -48,6 +48,7 @@ def test_each_second_is_booked_once(monkeypatch):
 
 def test_the_clock_survives_a_restart_and_gives_mfu(cli, train_command, small_model, tmp_path):
     command = train_command(tmp_path, "--save-every", 2, "Hardware.peak_tflops=0.001")
+    started = time.time()
     cli(*command)
     shutil.rmtree(tmp_path / "checkpoints" / "4")
     restarted = time.time()
@@ -55,7 +56,7 @@ def test_the_clock_survives_a_restart_and_gives_mfu(cli, train_command, small_mo
     _, before, after, last = read_lines(tmp_path / "metrics.jsonl")
     assert after["time/train_seconds"] == pytest.approx(before["time/train_seconds"] + after["time/seconds_per_step"])
     assert after["time/compile_seconds"] > before["time/compile_seconds"] > 0
-    assert after["time/total_seconds"] > before["time/total_seconds"] + (time.time() - restarted) / 2
+    assert after["time/total_seconds"] > restarted - started > before["time/total_seconds"]
     assert 0 < last["time/goodput"] < 1
     assert (after["time/eta_seconds"], last["time/eta_seconds"]) == (after["time/seconds_per_step"], 0)
     flops, device_seconds = 8 * family_of(small_model).training_flops(48), 8 * last["time/seconds_per_step"]

@@ -132,8 +132,7 @@ def test_an_export_that_fails_leaves_nothing(cli, workdir, tmp_path, monkeypatch
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(WhisperFamily, "write_weights", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        cli("export", "--workdir", workdir, "--output", tmp_path / "model")
+    assert "The disk is full" in cli("export", "--workdir", workdir, "--output", tmp_path / "model", status=1).err
     assert not list(tmp_path.iterdir())
 
 
