@@ -1,0 +1,75 @@
+"""What transcription needs from a model family, so that it knows no model itself."""
+
+from collections.abc import Generator, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from spmd_asr.input_pipeline.rows import Row
+from spmd_asr.input_pipeline.utterance import Utterance
+from spmd_asr.models.parameters import Params
+
+
+class Word(NamedTuple):
+    start: float
+    end: float
+    text: str
+
+
+class Phrase(NamedTuple):
+    """A stretch of a transcript, about as long as a subtitle."""
+
+    start: float  # seconds from the start of the utterance
+    end: float
+    text: str  # with the space that parts it from the phrase before, if its language has one
+    log_prob: float  # the mean over its `tokens`
+    tokens: int
+    words: tuple[Word, ...] = ()  # where the model can time them
+
+
+class Recording(NamedTuple):
+    """An utterance to transcribe. Without a language, the model's own choice counts."""
+
+    utterance: Utterance
+    samples: int  # at the model's rate
+    number: int  # addresses its random draws
+    with_loss: bool = False  # its text fits one row, and the loss on it is wanted
+
+
+class Window(NamedTuple):
+    """Asks for one pass of the model over a stretch of a recording."""
+
+    start: int  # samples
+    samples: int
+    details: Any = None  # the family's own
+
+
+class Ending(NamedTuple):
+    """What is known of a recording once it is transcribed."""
+
+    language: str | None = None
+    loss_sum: float = 0.0
+    loss_count: int = 0
+
+
+Listening = Generator[Window | Phrase, Any, Ending]
+"""Yields phrases in order, and a `Window` whenever it needs the model, for which it is sent its row of the results."""
+
+
+class Recognizer(Protocol):
+    """All hosts run `listen` and `shape` alike, without audio. Each calls `row` only for the rows that it holds."""
+
+    def listen(self, recording: Recording) -> Listening: ...
+
+    def shape(self, windows: Sequence[Window]) -> Hashable:
+        """The padding that serves all of these. Each value is compiled once."""
+        ...
+
+    def row(self, window: Window | None, samples: np.ndarray, shape: Any) -> Row:
+        """`samples` may fall a little short of the window. Without a window, a padding row."""
+        ...
+
+    def run(self, params: Params, batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """Runs under `jax.jit`. Every result leads with the batch's rows."""
+        ...

@@ -1,0 +1,46 @@
+"""A scored data set, as it is written and reported."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from spmd_asr import storage
+from spmd_asr.storage import Location
+
+Role = Literal["eval", "test"]
+RESULTS, PREDICTIONS = "results.json", "predictions.jsonl"
+
+
+class Edit(NamedTuple):
+    """A run of normalised words, or of characters in a language without spaces."""
+
+    kind: Literal["equal", "substitute", "delete", "insert"]
+    reference: str
+    hypothesis: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`edits` and `audio` take a place in `predictions`."""
+
+    name: str
+    role: Role
+    results: dict[str, Any]
+    predictions: list[dict[str, Any]]
+    edits: Callable[[int], list[Edit]]
+    audio: Callable[[int, float], tuple[np.ndarray, int]]  # up to so many seconds, and the rate
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The plain numbers among the results, under their names in `metrics.jsonl`."""
+        numbers = {key: value for key, value in self.results.items() if not isinstance(value, dict | list)}
+        return {f"{self.role}/{self.name}/{key}": value for key, value in numbers.items()}
+
+
+def write_outcomes(folder: Location, outcomes: Sequence[Outcome]) -> None:
+    lines = (json.dumps(line, ensure_ascii=False) + "\n" for outcome in outcomes for line in outcome.predictions)
+    storage.write_text(folder / PREDICTIONS, "".join(lines))
+    storage.write_json(folder / RESULTS, {outcome.name: outcome.results for outcome in outcomes})
