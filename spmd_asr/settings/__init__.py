@@ -7,6 +7,7 @@ from spmd_asr.errors import InputError
 from spmd_asr.settings.data import Augmentation, Data, Packing, Targets
 from spmd_asr.settings.hardware import Cluster, Hardware, Mesh
 from spmd_asr.settings.model import Model
+from spmd_asr.settings.reporting import Hub, Tracking
 from spmd_asr.settings.source import Source
 from spmd_asr.settings.training import Checkpoints, Evaluation, Optimizer, Profile, Run
 
@@ -18,6 +19,7 @@ __all__ = [
     "Data",
     "Evaluation",
     "Hardware",
+    "Hub",
     "Mesh",
     "Model",
     "Optimizer",
@@ -27,6 +29,7 @@ __all__ = [
     "Settings",
     "Source",
     "Targets",
+    "Tracking",
     "required",
 ]
 
@@ -48,6 +51,8 @@ class Settings:
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     checkpoints: Checkpoints = dataclasses.field(default_factory=Checkpoints)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
+    tracking: Tracking = dataclasses.field(default_factory=Tracking)
+    hub: Hub = dataclasses.field(default_factory=Hub)
     profile: Profile = dataclasses.field(default_factory=Profile)
 
 
