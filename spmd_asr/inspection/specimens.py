@@ -1,10 +1,8 @@
 """A few clips to listen to: some at random, and those most likely to be wrong."""
 
-import io
 from typing import NamedTuple
 
 import numpy as np
-import soundfile
 
 from spmd_asr.input_pipeline.audio import read_audio
 from spmd_asr.input_pipeline.feed import Wanted, wanted_from
@@ -12,7 +10,7 @@ from spmd_asr.inspection.places import where
 from spmd_asr.inspection.survey import Survey
 
 _AT_RANDOM = 5
-_SAMPLE_RATE = 16_000
+SAMPLE_RATE = 16_000
 
 
 class Specimen(NamedTuple):
@@ -20,12 +18,9 @@ class Specimen(NamedTuple):
     where: str
     clip: Wanted
 
-    def flac(self) -> bytes:
+    def samples(self) -> np.ndarray:
         """As the model hears it. Raises UnreadableAudioError."""
-        samples = read_audio(self.clip.corpus.root, self.clip.utterance, _SAMPLE_RATE, to_end=self.clip.to_end)
-        with io.BytesIO() as file:
-            soundfile.write(file, samples.clip(-1, 1), _SAMPLE_RATE, format="FLAC", subtype="PCM_16")
-            return file.getvalue()
+        return read_audio(self.clip.corpus.root, self.clip.utterance, SAMPLE_RATE, to_end=self.clip.to_end)
 
 
 def choose_specimens(found: Survey, seed: int) -> list[Specimen]:

@@ -1,0 +1,67 @@
+"""Parts of pages that need no other file and no script, and text that stays text in HTML and Markdown."""
+
+import base64
+import html
+import io
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import soundfile
+
+# Scoped, and without a colour for plain text, as a notebook has its own theme.
+_STYLE = """
+.spmd-asr { font: 14px/1.45 system-ui, sans-serif; max-width: 64rem; margin: auto; overflow-wrap: anywhere }
+.spmd-asr table { border-collapse: collapse; width: 100%; margin: 1em 0 }
+.spmd-asr th, .spmd-asr td { text-align: start; vertical-align: top; padding: .35em .6em; border-top: 1px solid #8884 }
+.spmd-asr .player { width: 300px }
+.spmd-asr .transcript { white-space: pre-wrap }
+.spmd-asr small, .spmd-asr li { opacity: .75; font-size: 12px }
+.spmd-asr summary { cursor: pointer }
+.spmd-asr svg { max-width: 100% }
+"""
+# What Markdown, its tables, formulas, emoji and automatic links give a meaning to.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+
+
+def document(title: str, body: str) -> str:
+    policy = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark">'
+        f"<title>{text(title)}</title></head><body>{body}</body></html>\n"
+    )
+
+
+def styled(parts: Iterable[str], style: str) -> str:
+    # The classes keep a notebook's MathJax from reading dollar signs as formulas.
+    start = f'<div class="spmd-asr tex2jax_ignore mathjax_ignore"><style>{_STYLE}{style}</style>'
+    return "\n".join([start, *parts, "</div>"])
+
+
+def player(samples: np.ndarray, rate: int) -> str:
+    with io.BytesIO() as file:
+        soundfile.write(file, samples.clip(-1, 1), rate, format="FLAC", subtype="PCM_16")
+        return f'<audio controls src="data:audio/flac;base64,{base64.b64encode(file.getvalue()).decode()}"></audio>'
+
+
+def text(value: object) -> str:
+    return html.escape(_encodable(value))
+
+
+def markdown_text(value: object) -> str:
+    """On one line. Character references mean the same in every dialect, which backslashes do not."""
+    return _MARKDOWN.sub(lambda found: f"&#{ord(found[0])};", " ".join(_encodable(value).split()))
+
+
+def markdown_table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    cells = [[markdown_text(cell) for cell in row] for row in (header, *rows)]
+    cells.insert(1, ["---"] * len(cells[0]))
+    return "".join(f"| {' | '.join(row)} |\n" for row in cells)
+
+
+def _encodable(value: object) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return str(value).encode(errors="replace").decode()
