@@ -19,7 +19,6 @@ GENERATION_CONFIG = "generation_config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 CARD = "README.md"
 WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
 PROCESSOR_FILES = (PREPROCESSOR_CONFIG, "processor_config.json")
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -30,6 +29,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_WEIGHT_FORMATS = (WEIGHTS, "pytorch_model.bin")
 _SAMPLE_BYTES = 4 * 2**20
 _SMALL_FILES = (CONFIG, GENERATION_CONFIG, CARD, *PROCESSOR_FILES, *TOKENIZER_FILES)
 
@@ -89,19 +89,27 @@ def find_files(model: settings.Model) -> ModelFiles:
 
 
 def find_weights(model: settings.Model) -> list[Path]:
-    """The safetensors file, or all of its shards."""
+    """The file of weights, or all of its shards. Only the best format that the model has is downloaded."""
     name = settings.required(model.name, "--model", "Model.name")
-    folder = _fetch(name, (WEIGHTS, WEIGHTS_INDEX), model.revision, model.cache_dir)
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).is_file():
-        raise InputError(
-            f"{name} has no {WEIGHTS}. If its weights are in another format, load them in Transformers and call "
-            "save_pretrained. To start from random weights, set Model.from_scratch = True."
-        )
-    shards = tuple(sorted(set(_read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())))
-    folder = _fetch(name, shards, model.revision, model.cache_dir)
-    return [folder / shard for shard in shards]
+    for file in _WEIGHT_FORMATS:
+        index = f"{file}.index.json"
+        folder = _fetch(name, (file, index), model.revision, model.cache_dir)
+        if (folder / file).is_file():
+            return [folder / file]
+        if (folder / index).is_file():
+            shards = tuple(sorted(set(_read_json(folder / index).get("weight_map", {}).values())))
+            folder = _fetch(name, shards, model.revision, model.cache_dir)
+            return [folder / shard for shard in shards]
+    raise InputError(
+        f"{name} has no {' or '.join(_WEIGHT_FORMATS)}. If its weights are in another format, load them in "
+        "Transformers and call save_pretrained. To start from random weights, set Model.from_scratch = True."
+    )
+
+
+def find_file(name: str, choices: Sequence[str], model: settings.Model) -> Path | None:
+    """The first of `choices` that the model of this name has."""
+    paths = (_fetch(name, (file,), model.revision, model.cache_dir) / file for file in choices)
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _present(folder: Path, files: Sequence[str]) -> dict[str, Path]:

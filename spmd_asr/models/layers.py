@@ -44,25 +44,36 @@ class Linear(nnx.Module):
 class Convolution(nnx.Module):
     """A convolution over [batch, length, channels], written as one matrix product, which CPUs run much faster."""
 
-    def __init__(self, shape: tuple[int, int, int], axes: Axes, init: Initializer, *, stride: int) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        axes: Axes,
+        init: Initializer,
+        *,
+        stride: int,
+        pad: bool = True,
+        bias: bool = True,
+    ) -> None:
         self.kernel = init(shape, axes)  # [taps, in, out]
-        self.bias = parameter(jnp.zeros(shape[2]), axes[2:])
-        self.stride = stride
+        self.bias = parameter(jnp.zeros(shape[2]), axes[2:]) if bias else None
+        self.stride, self.margin = stride, shape[0] // 2 if pad else 0
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        taps, length = self.kernel.shape[0], x.shape[1]
-        padded = jnp.pad(x, ((0, 0), (taps // 2, taps // 2), (0, 0)))
-        windows = jnp.stack([padded[:, tap : tap + length : self.stride] for tap in range(taps)], axis=2)
-        return jnp.einsum("blti,tio->blo", windows, self.kernel[...].astype(x.dtype)) + self.bias[...].astype(x.dtype)
+        taps, padded = self.kernel.shape[0], jnp.pad(x, ((0, 0), (self.margin, self.margin), (0, 0)))
+        starts = padded.shape[1] - taps + 1
+        windows = jnp.stack([padded[:, tap : tap + starts : self.stride] for tap in range(taps)], axis=2)
+        y = jnp.einsum("blti,tio->blo", windows, self.kernel[...].astype(x.dtype))
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
+        self.epsilon = epsilon
         self.scale = parameter(jnp.ones(width), ("embed",))
         self.bias = parameter(jnp.zeros(width), ("embed",))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return constrain(_layer_norm(x, self.scale[...], self.bias[...]), HIDDEN)
+        return constrain(_layer_norm(x, self.scale[...], self.bias[...], self.epsilon), HIDDEN)
 
 
 class Table(nnx.Module):
@@ -74,18 +85,41 @@ class Table(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(
-        self, width: int, heads: int, dropout_rate: float, kernel: attention.Kernel, init: Initializer
+        self,
+        width: int,
+        heads: int,
+        dropout_rate: float,
+        kernel: attention.Kernel,
+        init: Initializer,
+        *,
+        key_bias: bool = False,
     ) -> None:
         self.q_proj = Linear((width, width), ("embed", "heads"), init)
-        self.k_proj = Linear((width, width), ("embed", "heads"), init, bias=False)
+        self.k_proj = Linear((width, width), ("embed", "heads"), init, bias=key_bias)
         self.v_proj = Linear((width, width), ("embed", "heads"), init)
         self.out_proj = Linear((width, width), ("heads", "embed"), init)
         self.heads, self.dropout_rate, self.kernel = heads, dropout_rate, kernel
 
-    def __call__(self, x: jax.Array, memory: jax.Array, keys: Keys | None, *, causal: bool = False) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        memory: jax.Array,
+        keys: Keys | None,
+        *,
+        causal: bool = False,
+        lengths: jax.Array | None = None,
+    ) -> jax.Array:
+        """`lengths` are those of the rows of `memory`, without their padding."""
         key, value = self.keys_and_values(memory)
         mixed = attention.attend(
-            self._query(x), key, value, causal=causal, dropout_rate=self.dropout_rate, keys=keys, kernel=self.kernel
+            self._query(x),
+            key,
+            value,
+            causal=causal,
+            dropout_rate=self.dropout_rate,
+            keys=keys,
+            kernel=self.kernel,
+            key_counts=lengths,
         )
         return self._output(mixed)
 
@@ -115,12 +149,12 @@ def _gelu(x: jax.Array) -> jax.Array:
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def _layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=3)
+def _layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float) -> jax.Array:
     wide = x.astype(jnp.float32)
     centred = wide - wide.mean(axis=-1, keepdims=True)
     variance = jnp.square(centred).mean(axis=-1, keepdims=True)
-    return (centred * jax.lax.rsqrt(variance + 1e-5) * scale + bias).astype(x.dtype)
+    return (centred * jax.lax.rsqrt(variance + epsilon) * scale + bias).astype(x.dtype)
 
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

@@ -1,4 +1,6 @@
-"""SpecAugment's masks (Park et al., 2019), drawn for each row on the device."""
+"""SpecAugment's masks (Park et al., 2019), and wav2vec2's, drawn for each row on the device."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -7,21 +9,44 @@ from spmd_asr import settings
 from spmd_asr.models.dropout import Keys, fold
 
 
+class Masks(NamedTuple):
+    time: jax.Array  # [batch, frames], true where masked
+    features: jax.Array  # [batch, bins]
+
+
 def spec_augment(features: jax.Array, frames: jax.Array, chosen: settings.Augmentation, keys: Keys | None) -> jax.Array:
     """`features` are [batch, frames, bins], of which each row's first `frames` are audio and the rest padding."""
-    batch, length, bins = features.shape
-    if chosen.time_masks and (own := fold(keys, 0)):
-        features = jnp.where(
-            _masks(own, length, frames, chosen.time_masks, chosen.time_mask_share)[..., None], 0, features
-        )
-    if chosen.frequency_masks and (own := fold(keys, 1)):
-        bands = _masks(own, bins, jnp.full(batch, bins), chosen.frequency_masks, chosen.frequency_mask_share)
-        features = jnp.where(bands[:, None] & (jnp.arange(length) < frames[:, None])[..., None], 0, features)
-    return features
+    if keys is None or not (chosen.time_masks or chosen.frequency_masks):
+        return features
+    _, length, bins = features.shape
+    masks, audio = draw_masks(length, bins, frames, chosen, keys), jnp.arange(length) < frames[:, None]
+    return jnp.where(masks.time[..., None] | (masks.features[:, None] & audio[..., None]), 0, features)
 
 
-def _masks(keys: Keys, size: int, used: jax.Array, count: int, widest_share: float) -> jax.Array:
+def draw_masks(length: int, bins: int, frames: jax.Array, chosen: settings.Augmentation, keys: Keys) -> Masks:
+    return Masks(
+        _stretches(fold(keys, 0), length, frames, chosen.time_masks, chosen.time_mask_share),
+        _stretches(
+            fold(keys, 1), bins, jnp.full(len(frames), bins), chosen.frequency_masks, chosen.frequency_mask_share
+        ),
+    )
+
+
+def spans(keys: Keys | None, size: int, used: jax.Array, share: float, width: int, fewest: int) -> jax.Array:
+    """[batch, size]: spans with distinct starts, which but for overlap cover `share` of each row's first `used`."""
+    if keys is None or not share:
+        return jnp.zeros((len(used), size), bool)
+    draws = jax.vmap(lambda key: jax.random.uniform(key, (size + 1,)))(keys.rows)
+    counts = jnp.minimum(jnp.maximum(jnp.floor(share * used / width + draws[:, 0]), fewest), used // width)
+    order = jnp.where(jnp.arange(size) + width <= used[:, None], draws[:, 1:], 1).argsort()
+    begun = jnp.cumsum(order.argsort() < counts[:, None], axis=1)
+    return begun > jnp.pad(begun, ((0, 0), (width, 0)))[:, :size]
+
+
+def _stretches(keys: Keys | None, size: int, used: jax.Array, count: int, widest_share: float) -> jax.Array:
     """[batch, size]: `count` stretches within each row's first `used`."""
+    if keys is None or not count:
+        return jnp.zeros((len(used), size), bool)
     draws = jax.vmap(lambda key: jax.random.uniform(key, (2, count, 1)))(keys.rows)
     room = used[:, None, None]
     widths = jnp.floor(draws[:, 0] * (jnp.floor(widest_share * room) + 1))

@@ -61,6 +61,37 @@ def test_splash_gives_the_values_and_gradients_of_plain_softmax(queries, keys, c
     assert_close(results(splash, dtype), results(plain, "float32"), tolerance)
 
 
+@pytest.mark.parametrize("kernel", ["xla", "splash"])
+def test_padded_keys_count_for_nothing(kernel):
+    *inputs, d_output = np.random.default_rng(0).normal(0, 0.5, (4, 2, 2, 140, 16)).astype(np.float32)
+    counts = np.array([1, 133], np.int32)
+
+    def ours(*inputs):
+        return attend(*inputs, causal=False, dropout_rate=0, keys=None, kernel=kernel, key_counts=counts)
+
+    def plain(query, key, value):
+        return jax.nn.softmax(query @ key.swapaxes(2, 3), where=np.arange(140) < counts[:, None, None, None]) @ value
+
+    def both_ways(function):
+        output, pull_back = jax.vjp(function, *inputs)
+        return output, *pull_back(d_output)
+
+    expected = jax.jit(both_ways, static_argnums=0)(plain)
+    with jax.set_mesh(mesh_of(1, 2, 2)):
+        np.testing.assert_allclose(jax.jit(both_ways, static_argnums=0)(ours), expected, atol=2e-5)
+
+
+def test_cudnn_is_given_the_padding(monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+
+    def loss(x, counts):
+        return attend(x, x, x, causal=False, dropout_rate=0, keys=None, kernel="cudnn", key_counts=counts).sum()
+
+    traced = jax.jit(jax.grad(loss)).trace(jnp.ones((2, 2, 99, 16), jnp.bfloat16), jnp.array([3, 99]))
+    calls = [line for line in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "$fmha" in line]
+    assert ["PADDING" in call for call in calls] == [True, True]
+
+
 def test_a_sharded_rematerialised_model_has_the_same_gradients_under_splash(small_model):
     plain, splash = family_of(small_model), family_of(small_model, attention="splash", remat="attention")
     params, rows = jax.device_get(params_of(plain)), random_rows(plain, 2)

@@ -1,7 +1,10 @@
+import argparse
 import json
 import shutil
+import sys
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import safetensors.torch
@@ -51,6 +54,32 @@ def test_a_cut_file_is_named(model, file):
     (model / file).write_bytes((model / file).read_bytes()[:200])
     with pytest.raises(InputError, match=file):
         params_of(family_of(model))
+
+
+def as_pytorch_file(model, content=None, **options):
+    tensors = safetensors.torch.load_file(model / "model.safetensors")
+    torch.save(tensors | (content or {}), model / "pytorch_model.bin", **options)
+    (model / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_both_of_pytorchs_own_formats_load(model, small_model, zipped):
+    as_pytorch_file(model, _use_new_zipfile_serialization=zipped)
+    np.testing.assert_equal(*(jax.device_get(params_of(family_of(folder))) for folder in (model, small_model)))
+
+
+def test_a_pytorch_file_with_more_than_tensors_is_refused(model):
+    as_pytorch_file(model, {"arguments": argparse.Namespace()})
+    with pytest.raises(InputError, match=r"UnpicklingError.*more than tensors"):
+        params_of(family_of(model))
+
+
+def test_without_pytorch_its_format_names_the_extra(model, monkeypatch):
+    as_pytorch_file(model)
+    family = family_of(model)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InputError, match=r"spmd-asr\[torch\]"):
+        params_of(family)
 
 
 def test_a_config_alone_gives_seeded_weights_with_whispers_sinusoids(small_model, tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from spmd_asr import partitioning
 from spmd_asr.models.attention import cudnn, splash, xla
@@ -26,15 +27,20 @@ def attend(
     dropout_rate: float,
     keys: Keys | None,
     kernel: Kernel = "xla",
+    key_counts: jax.Array | None = None,
 ) -> jax.Array:
-    """Softmax attention on [batch, heads, length, depth] arrays. `query` is already scaled."""
+    """Softmax attention on [batch, heads, length, depth] arrays. `query` is already scaled.
+
+    `key_counts` tells how many of each row's keys, at least one, come before its padding.
+    """
     per_shard = functools.partial(partitioning.per_shard, axes=("batch", "heads"))
-    head_keys = None
+    head_keys, counts = None, None if key_counts is None else jnp.broadcast_to(key_counts[:, None], query.shape[:2])
     if keys is not None and dropout_rate > 0:
         head_keys = jax.vmap(lambda row_key: jax.random.split(row_key, query.shape[1]))(keys.rows)
     elif kernel in _FUSED:
-        return per_shard(functools.partial(_FUSED[kernel], causal=causal))(query, key, value)
-    return per_shard(functools.partial(xla.attend, causal=causal, rate=dropout_rate))(query, key, value, head_keys)
+        return per_shard(functools.partial(_FUSED[kernel], causal=causal))(query, key, value, counts)
+    plain = functools.partial(xla.attend, causal=causal, rate=dropout_rate)
+    return per_shard(plain)(query, key, value, counts, head_keys)
 
 
 def keeps_results(*operation: Any, **parameters: Any) -> bool:

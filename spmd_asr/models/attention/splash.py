@@ -1,8 +1,9 @@
 """Splash attention, the Pallas flash kernel for TPUs. On a CPU it is interpreted, which only suits tests."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 _RESULT = "splash_attention"
 keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
@@ -12,7 +13,7 @@ _LARGEST_TILE = 512  # of the scores, on each side
 _MOST_KEYS_HELD = 2048  # in a core's fast memory
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, *, causal: bool) -> jax.Array:
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, counts: jax.Array | None, *, causal: bool) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import, and for TPUs alone
 
     heads, real_queries, real_keys = *query.shape[1:3], key.shape[2]
@@ -37,13 +38,15 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, *, causal: bool) 
         residual_checkpoint_name=_RESULT,
         interpret=_platform() == "cpu",
     )
-    # Padded keys are a segment of their own. Padded queries see the real keys, so that no softmax is empty.
-    segments = None
-    if keys > real_keys and not (causal and real_queries <= real_keys):
-        segments = splash.SegmentIds(
-            jnp.zeros(queries, jnp.int32), jnp.asarray(np.arange(keys) >= real_keys, jnp.int32)
-        )
-    mixed: jax.Array = jax.vmap(lambda *row: kernel(*row, segments))(query, key, value)
+    padded = counts is not None or (keys > real_keys and not (causal and real_queries <= real_keys))
+
+    def one_row(q: jax.Array, k: jax.Array, v: jax.Array, count: jax.Array | None) -> Any:
+        # Padded keys are a segment of their own. Padded queries see the real keys, so that no softmax is empty.
+        beyond = jnp.arange(keys) >= (real_keys if count is None else count[0])
+        segments = splash.SegmentIds(jnp.zeros(queries, jnp.int32), beyond.astype(jnp.int32))
+        return kernel(q, k, v, segments if padded else None)
+
+    mixed: jax.Array = jax.vmap(one_row)(query, key, value, counts)
     return mixed[:, :, :real_queries]
 
 

@@ -11,14 +11,23 @@ from jax.ad_checkpoint import checkpoint_name
 _RESULT = "xla_attention"
 keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
 
+PerHead = jax.Array | None
+
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, head_keys: jax.Array | None, *, causal: bool, rate: float
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    counts: PerHead,
+    head_keys: PerHead,
+    *,
+    causal: bool,
+    rate: float,
 ) -> jax.Array:
-    """`head_keys` are [batch, heads] keys for dropout at `rate`, or None for no dropout."""
-    return _attention(causal, rate, query, key, value, head_keys)
+    """`counts` of real keys, and `head_keys` for dropout at `rate`, are [batch, heads], or None for none."""
+    return _attention(causal, rate, query, key, value, counts, head_keys)
 
 
 def attend_cached(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array | None) -> jax.Array:
@@ -29,24 +38,24 @@ def attend_cached(query: jax.Array, key: jax.Array, value: jax.Array, visible: j
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attention(
-    causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, head_keys: jax.Array | None
+    causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, counts: PerHead, head_keys: PerHead
 ) -> jax.Array:
-    return _forward(causal, rate, query, key, value, head_keys)[0]
+    return _forward(causal, rate, query, key, value, counts, head_keys)[0]
 
 
 def _forward(
-    causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, head_keys: jax.Array | None
+    causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, counts: PerHead, head_keys: PerHead
 ) -> tuple[jax.Array, tuple[Any, ...]]:
-    def one_head(q: jax.Array, k: jax.Array, v: jax.Array, head_key: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        scores = _scores(q, k, causal)
+    def one_head(q: jax.Array, k: jax.Array, v: jax.Array, count: PerHead, head_key: PerHead) -> tuple[jax.Array, ...]:
+        scores = _scores(q, k, count, causal)
         peak = scores.max(axis=-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
         output = _product("qk,kd->qd", _drop(weights, rate, head_key).astype(v.dtype), v) / total
         return output.astype(v.dtype), (peak + jnp.log(total))[:, 0]
 
-    output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, head_keys), _RESULT)
-    return output, (query, key, value, head_keys, output, log_total)
+    output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, counts, head_keys), _RESULT)
+    return output, (query, key, value, counts, head_keys, output, log_total)
 
 
 def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: jax.Array) -> tuple[Any, ...]:
@@ -54,12 +63,13 @@ def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: j
         q: jax.Array,
         k: jax.Array,
         v: jax.Array,
-        head_key: jax.Array | None,
+        count: PerHead,
+        head_key: PerHead,
         output: jax.Array,
         log_total: jax.Array,
         d_out: jax.Array,
     ) -> tuple[jax.Array, ...]:
-        weights = jnp.exp(_scores(q, k, causal) - log_total[:, None])
+        weights = jnp.exp(_scores(q, k, count, causal) - log_total[:, None])
         d_weights = _drop(_product("qd,kd->qk", d_out, v), rate, head_key)
         # The softmax gradient needs sum(weights * d_weights) over keys, which equals this far shorter sum.
         mean = (d_out.astype(jnp.float32) * output).sum(axis=-1, keepdims=True)
@@ -69,14 +79,16 @@ def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: j
         d_v = _product("qk,qd->kd", _drop(weights, rate, head_key).astype(v.dtype), d_out)
         return tuple(gradient.astype(q.dtype) for gradient in (d_q, d_k, d_v))
 
-    return (*_over_heads(one_head, *residuals, d_output), None)
+    return (*_over_heads(one_head, *residuals, d_output), None, None)
 
 
 _attention.defvjp(_forward, _backward)
 
 
-def _scores(q: jax.Array, k: jax.Array, causal: bool) -> jax.Array:
+def _scores(q: jax.Array, k: jax.Array, count: PerHead, causal: bool) -> jax.Array:
     scores = _product("qd,kd->qk", q, k)
+    if count is not None:
+        scores = jnp.where(jnp.arange(len(k)) < count, scores, -jnp.inf)
     return jnp.where(jnp.tri(len(q), len(k), dtype=bool), scores, -jnp.inf) if causal else scores
 
 
