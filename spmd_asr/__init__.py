@@ -4,21 +4,45 @@ The stable interface is the command line, the gin bindings, the files that a run
 The modules are internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
+
+from spmd_asr.errors import DivergedError, InputError, PreemptedError
 
 if TYPE_CHECKING:
     from spmd_asr.cli.inspection import inspect_data
+    from spmd_asr.cli.notebooks import (
+        EvaluationResult,
+        Segment,
+        TrainingResult,
+        Transcript,
+        evaluate,
+        train,
+        transcribe,
+    )
 
-__all__ = ["inspect_data"]
+__all__ = [
+    "DivergedError",
+    "EvaluationResult",
+    "InputError",
+    "PreemptedError",
+    "Segment",
+    "TrainingResult",
+    "Transcript",
+    "evaluate",
+    "inspect_data",
+    "train",
+    "transcribe",
+]
 
 
 def __getattr__(name: str) -> Any:
     """JAX takes seconds to import, and `import spmd_asr` should not wait for it."""
-    if name == "inspect_data":
-        from spmd_asr.cli.inspection import inspect_data
-
-        return inspect_data
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(
+        importlib.import_module(f"spmd_asr.cli.{'inspection' if name == 'inspect_data' else 'notebooks'}"), name
+    )
 
 
 def __dir__() -> list[str]:

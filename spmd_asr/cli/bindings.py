@@ -37,7 +37,7 @@ _PATHS = (
     "Augmentation.noise_folder",
 )
 _PATHS_OR_HUB_NAMES = ("Model.name", "Model.config", "Model.tokenizer", "Model.feature_extractor")
-_CORPORA = ("Data.train", "Data.eval", "Source.path")
+_CORPORA = ("Data.train", "Data.eval", "Data.test", "Source.path")
 _OF_ONE_LAUNCH = ("Cluster.coordinator", "Cluster.num_processes", "Cluster.process_id")
 
 

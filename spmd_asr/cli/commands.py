@@ -1,15 +1,16 @@
 """Each command: from parsed arguments to its job."""
 
 import argparse
-import importlib.metadata
 from pathlib import Path
 
-from spmd_asr import hardware, storage
-from spmd_asr.cli.bindings import common_to_all_hosts, load_settings, render_config
+from spmd_asr import storage
+from spmd_asr.cli.bindings import load_settings, render_config
+from spmd_asr.cli.devices import on_devices
 from spmd_asr.cli.flags import flag_bindings
 from spmd_asr.cli.inspection import inspect_command
 from spmd_asr.cli.plan import plan
 from spmd_asr.cli.prepare import prepare_command
+from spmd_asr.cli.transcribe import transcribe_command
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import format_results
 from spmd_asr.settings import Settings, required
@@ -34,11 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         with storage.full_disk_explained():
             _ON_ONE_HOST[arguments.command](settings, arguments)
         return
-    hardware.apply_compiler_flags(settings.hardware)
-    with cluster.joined(settings.cluster), storage.full_disk_explained():
-        versions = {name: importlib.metadata.version(name) for name in ("spmd-asr", "jax")}
-        common = {"command": arguments.command, **versions, **common_to_all_hosts(settings)}
-        cluster.check_agreement(common, "Install the same versions, and give every host the same command.")
+    with on_devices(arguments.command, settings):
         _run_job(arguments, settings)
 
 
@@ -51,9 +48,11 @@ def _run_job(arguments: argparse.Namespace, settings: Settings) -> None:
         case "train":
             train(settings, render_config)
         case "evaluate":
-            outcome = evaluate(settings, storage.locate(arguments.output))
+            outcomes = evaluate(settings, storage.locate(arguments.output))
             if cluster.is_leader():
-                print(format_results(outcome.name, outcome.results))
+                print("\n".join(format_results(outcome.name, outcome.results) for outcome in outcomes))
+        case "transcribe":
+            transcribe_command(settings, arguments)
         case "export":
             export(_workdir(settings), settings.model.step, storage.locate(arguments.output), settings.mesh)
 

@@ -28,14 +28,18 @@ def _step(text: str) -> int | str:
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--model": ("Model.name", {"help": "Hub name, model folder or workdir"}),
     "--step": ("Model.step", {"type": _step, "metavar": "N|best", "help": "a workdir's checkpoint; default the last"}),
-    "--train-data": ("Data.train", {"help": "training corpus: a file, folder or Hub name"}),
-    "--eval-data": ("Data.eval", {"help": "validation corpus"}),
-    "--data": ("Data.eval", {"help": "corpus to score"}),
+    "--train-data": ("Data.train", {"nargs": "+", "help": "training corpora: files, folders or Hub names"}),
+    "--eval-data": ("Data.eval", {"nargs": "+", "help": "validation corpora"}),
+    "--test-data": ("Data.test", {"nargs": "+", "help": "test corpora, which do not choose the best step"}),
+    "--data": ("Data.eval", {"nargs": "+", "help": "corpora to decode"}),
     "--workdir": ("Run.workdir", {"help": "folder of the run"}),
     "--steps": ("Run.steps", {"type": int, "help": "updates in all"}),
     "--batch-size": ("Run.batch_size", {"type": int, "help": "rows at once, over all devices"}),
     "--learning-rate": ("Optimizer.learning_rate", {"type": float, "help": "peak rate"}),
     "--language": ("Targets.language", {"help": "code, name or locale, for rows that name none"}),
+    "--task": ("Targets.task", {"metavar": "transcribe|translate", "help": "for rows that name none"}),
+    "--beams": ("Decoding.beams", {"type": int, "help": "1 is greedy search"}),
+    "--prompt": ("Decoding.prompt", {"help": "text that the model is told came before"}),
     "--dropout": ("Model.dropout", {"type": float, "help": "dropout rate"}),
     "--mesh": ("Mesh", {"type": _mesh, "metavar": "AXES", "help": f"such as {_MESH_EXAMPLE}"}),
     "--save-every": ("Checkpoints.every", {"type": int, "help": "steps between checkpoints"}),
@@ -47,16 +51,15 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _HOSTS = "--mesh --coordinator --num-processes --process-id"
 _TUNING = f"--workdir --steps --batch-size --learning-rate --dropout --save-every --log-every --pack {_HOSTS}"
+_DECODING = f"--model --step --language --task --beams --prompt --batch-size {_HOSTS}"
 _COMMANDS = {
     "demo": ("Fine-tune whisper-tiny on the bundled synthetic corpus, and print WER before and after.", _TUNING),
     "train": (
         "Train, or carry on from the workdir's last checkpoint.",
-        f"--model --train-data --eval-data --language {_TUNING}",
+        f"--model --train-data --eval-data --test-data --language {_TUNING}",
     ),
-    "evaluate": (
-        "Score a model, and write results.json and predictions.jsonl.",
-        f"--model --step --data --language --batch-size {_HOSTS}",
-    ),
+    "evaluate": ("Score a model, and write results.json and predictions.jsonl.", f"--data {_DECODING}"),
+    "transcribe": ("Turn audio of any length into text, subtitles or JSON.", _DECODING),
     "export": ("Write a checkpoint as a Hugging Face model folder.", f"--workdir --step {_HOSTS}"),
     "inspect": (
         "Tell what training would keep, drop and pad in a corpus, before any compile.",
@@ -68,7 +71,7 @@ _COMMANDS = {
         "--model --steps --batch-size --dropout --mesh",
     ),
 }
-_REBOUND = {("evaluate", "--batch-size"): "Evaluation.batch_size"}
+_REBOUND = {(command, "--batch-size"): "Evaluation.batch_size" for command in ("evaluate", "transcribe")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -91,6 +94,8 @@ def make_parser() -> argparse.ArgumentParser:
             command.add_argument(flag, dest=binding, **shown)
         if name in ("evaluate", "export", "prepare"):
             command.add_argument("--output", required=True, metavar="FOLDER", help="where to write")
+        if name == "transcribe":
+            _add_transcribe_flags(command)
         if name == "inspect":
             _add_inspect_flags(command)
         if name == "prepare":
@@ -101,6 +106,12 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--gin_file", metavar="FILE", help="a path or a shipped file; repeatable", **repeatable)
         command.add_argument("--gin_param", metavar="BINDING", help="'Name.field=value'; repeatable", **repeatable)
     return parser
+
+
+def _add_transcribe_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("files", nargs="+", metavar="FILE", help="audio or video")
+    command.add_argument("--format", choices=("txt", "srt", "vtt", "json"), default="txt", help="default txt")
+    command.add_argument("--output", metavar="FOLDER", help="write a file for each here, not to standard output")
 
 
 def _add_inspect_flags(command: argparse.ArgumentParser) -> None:
@@ -126,6 +137,7 @@ def _add_plan_flags(command: argparse.ArgumentParser) -> None:
 def flag_bindings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The bindings that the given flags stand for. `--mesh` replaces the whole mesh of a gin file."""
     values = {name: value for name, value in arguments.items() if "." in name and value is not None}
+    values |= {name: value[0] for name, value in values.items() if isinstance(value, list) and len(value) == 1}
     if corpora := arguments.get("corpora"):
         values["Data.train"] = corpora
     if mesh := arguments.get("Mesh"):

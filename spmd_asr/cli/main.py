@@ -1,20 +1,18 @@
 """The entry point of `spmd-asr`."""
 
-import contextlib
-import logging
-import os
 import sys
 from collections.abc import Sequence
 
 from spmd_asr.cli.flags import make_parser
-from spmd_asr.errors import StopError, without_keys
+from spmd_asr.cli.logs import set_up_logging
+from spmd_asr.errors import StopError
 
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
-    _set_up_logging()
+    set_up_logging()
     try:
         arguments = make_parser().parse_args(argv)
         from spmd_asr.cli import commands  # JAX takes seconds to import, and --help should not wait for it
@@ -26,24 +24,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return 0
-
-
-class _StandardError(logging.Handler):
-    """Looks the stream up for each record, because a progress bar replaces it to keep lines above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        with contextlib.suppress(OSError):  # a terminal that has gone must not stop the last save
-            sys.stderr.write(f"{prefix}{without_keys(self.format(record))}\n")
-
-
-def _set_up_logging() -> None:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it warns that PyTorch is not installed
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # When a save fails, Orbax raises one error, and its event loop would print another for every array.
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    logger = logging.getLogger("spmd_asr")
-    logger.handlers, logger.propagate = [_StandardError()], False
-    logger.setLevel(logging.INFO)

@@ -19,7 +19,7 @@ def prepare_command(settings: Settings, arguments: argparse.Namespace) -> None:
     (split,) = (source.split for source in settings.data.training_sources(settings.source))
     if "+" in (split or ""):
         raise InputError(f"The split is {split!r}, but a prepared folder holds one. Prepare each in its own folder.")
-    ((corpus,),) = open_training_corpora(settings)
+    ((corpus,),) = open_training_corpora(settings, own_columns=True)
     output = storage.locate(os.path.expanduser(arguments.output))
     done = prepare(corpus, output, workers=workers, max_unreadable_share=settings.data.max_unreadable_share)
     shards = f"{done.shards:,} shard{'' if done.shards == 1 else 's'}"

@@ -1,5 +1,6 @@
 """What transcription needs from a model family, so that it knows no model itself."""
 
+import math
 from collections.abc import Generator, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -27,14 +28,19 @@ class Phrase(NamedTuple):
     tokens: int
     words: tuple[Word, ...] = ()  # where the model can time them
 
+    @property
+    def confidence(self) -> float:
+        """The geometric mean of its tokens' probabilities."""
+        return math.exp(self.log_prob)
+
 
 class Recording(NamedTuple):
-    """An utterance to transcribe. Without a language, the model's own choice counts."""
+    """An utterance to transcribe. Its language and task are as `RowFormat.measure` gave them."""
 
     utterance: Utterance
     samples: int  # at the model's rate
-    number: int  # addresses its random draws
     with_loss: bool = False  # its text fits one row, and the loss on it is wanted
+    most_tokens: int = 0  # in any such text of its set, so that all can share one shape
 
 
 class Window(NamedTuple):
@@ -54,7 +60,7 @@ class Ending(NamedTuple):
 
 
 Listening = Generator[Window | Phrase, Any, Ending]
-"""Yields phrases in order, and a `Window` whenever it needs the model, for which it is sent its row of the results."""
+"""Yields a `Window` first and whenever it needs the model, and is sent its row of the results. Phrases come between."""
 
 
 class Recognizer(Protocol):

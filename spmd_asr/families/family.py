@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Protocol
 
 import jax
-import numpy as np
 
+from spmd_asr import settings
+from spmd_asr.decoding.recognizer import Recognizer
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.models.dropout import Keys
@@ -61,11 +62,7 @@ class Family(Objective, Protocol):
         """The pretrained or random weights, sharded as `shapes` say."""
         ...
 
-    def predict(self, params: Params, batch: Batch, max_new_tokens: int | None) -> tuple[jax.Array, jax.Array]:
-        """Each row's summed loss, and its decoded ids."""
-        ...
-
-    def to_text(self, ids: np.ndarray) -> str: ...
+    def recognizer(self, decoding: settings.Decoding, max_new_tokens: int | None) -> Recognizer: ...
 
     def spoken_text(self, transcript: str) -> str:
         """A transcript without the model's markup, for scoring."""

@@ -1,12 +1,9 @@
 """Planned rows to sharded arrays, through Grain: audio is decoded in threads, and batches wait on the devices."""
 
 import contextlib
-import dataclasses
 import logging
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import grain
 import jax
@@ -16,22 +13,13 @@ from jax.sharding import Mesh
 from spmd_asr import partitioning, settings
 from spmd_asr.input_pipeline import audio
 from spmd_asr.input_pipeline.augmenter import Augmenter
-from spmd_asr.input_pipeline.feed import Order, Place, RowOrder, Wanted, wanted_from
-from spmd_asr.input_pipeline.index import Index
+from spmd_asr.input_pipeline.feed import Order, Place, RowOrder, Wanted
 from spmd_asr.input_pipeline.rows import Clip, Row, RowFormat, RowLimits
 
 log = logging.getLogger(__name__)
 
 Batch = dict[str, jax.Array]
 """A family's row arrays, and for each row its `audio_seconds`, `clips` and `unreadable` clips."""
-
-
-class Piece(NamedTuple):
-    """What one evaluation row holds: an example, or one window of an example that is too long for a row."""
-
-    example: int
-    part: int
-    parts: int
 
 
 @contextlib.contextmanager
@@ -66,36 +54,6 @@ def training_row(order: RowOrder, bucket: int, rows: RowFormat, augmenter: Augme
             clips.append(Clip(clip.utterance, augmenter(clip.samples, speed, plan.style.seed, number), speed))
     tallies = _tallies(clips, len(plan.examples) + order.unreadable, rows.limits)
     return rows.training_row(clips, bucket, plan.style) | tallies
-
-
-def evaluation_pieces(index: Index, limits: RowLimits) -> list[Piece]:
-    """Every readable example, shortest text first, so that the rows of a batch end at about the same time."""
-    parts = np.ceil(index.column("samples") / limits.max_samples).astype(int)
-    order = np.argsort(index.column("tokens"), kind="stable")
-    return [Piece(example, part, int(parts[example])) for example in order.tolist() for part in range(parts[example])]
-
-
-def evaluation_batches(
-    index: Index, rows: RowFormat, pieces: Sequence[Piece], batch_size: int, mesh: Mesh, data: settings.Data
-) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    """The pieces in order, then padding. All batches share one bucket, and so one compile."""
-    tokens, limits, local = index.column("tokens"), rows.limits, partitioning.local_rows(mesh, batch_size)
-    with_loss = (tokens <= limits.buckets[-1]) & (index.column("samples") <= limits.max_samples)
-    bucket = limits.bucket_for(tokens[with_loss].max(initial=1))
-
-    def load(batch: int, number: int) -> Row:
-        place = batch * batch_size + local[number]
-        if place >= len(pieces):
-            return rows.evaluation_row(None, bucket, with_loss=False) | _tallies([], 0, limits)
-        example, part, parts = pieces[place]
-        corpus, whole, to_end = wanted_from(index, example)
-        duration = (whole.duration or 0) / parts
-        window = dataclasses.replace(whole, offset=whole.offset + part * duration, duration=duration)
-        clip = _read(Wanted(corpus, window, to_end and part == parts - 1), limits)
-        encoded = rows.evaluation_row(clip, bucket, with_loss=with_loss[example])
-        return encoded | _tallies([clip] if clip else [], 1, limits)
-
-    return _prefetched(load, math.ceil(len(pieces) / batch_size), batch_size, mesh, data)
 
 
 @contextlib.contextmanager

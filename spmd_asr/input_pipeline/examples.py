@@ -61,7 +61,7 @@ class Examiner:
         self._shortest, self._seconds = (
             (data.min_seconds, min(data.max_seconds or window, window)) if training else (0.0, window)
         )
-        rules = (self._shortest, self._seconds, data.gaps_are_silence, data.max_gap_seconds) if training else None
+        rules = (self._shortest, self._seconds, data.gaps_are_silence, data.max_gap_seconds) if training else ()
         self.fingerprint = hashlib.sha256(repr((rows.fingerprint, rules)).encode()).hexdigest()[:16]
 
     def examine(self, corpus: Corpus, utterances: Sequence[Utterance]) -> list[Example]:
@@ -70,7 +70,7 @@ class Examiner:
         try:
             if self.training and any(utterance.segments for utterance in utterances):
                 probed = [window for one in probed for window in self._cut(one)]
-            measures = self._rows.measure([one.utterance for one in probed])
+            measures = self._rows.measure([one.utterance for one in probed], training=self.training)
         except InputError:
             self._name_the_refused(corpus, utterances)
             raise
@@ -129,7 +129,7 @@ class Examiner:
     def _name_the_refused(self, corpus: Corpus, utterances: Sequence[Utterance]) -> None:
         for utterance in utterances:
             try:
-                self._rows.measure([utterance])
+                self._rows.measure([utterance], training=self.training)
             except InputError as error:
                 raise InputError(f"{corpus.where(utterance)}: {error}") from None
 

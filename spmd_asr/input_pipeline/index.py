@@ -33,7 +33,7 @@ MAPPER = "the mapper's choice"
 _CHUNK_ROWS = 16384
 _NAMED_PER_REASON = 5
 _ROWS_BETWEEN_REPORTS = 64 * _CHUNK_ROWS
-_TEXTS = ("id", "audio", "text", "file", "part", "speaker", "language", "task", "previous_text")
+_TEXTS = ("id", "audio", "text", "file", "part", "speaker", "language", "task", "previous_text", "own_columns")
 _OF_THE_UTTERANCE = pa.schema(
     {
         **dict.fromkeys(_TEXTS, pa.string()),
@@ -88,9 +88,12 @@ class Index:
         return int(self.table.num_rows)
 
     def utterance(self, example: int) -> Utterance:
-        fields = self.table.select(_OF_THE_UTTERANCE.names).slice(example, 1).to_pylist()[0]
-        segments = tuple(Segment(**segment) for segment in fields.pop("segments"))
-        return Utterance(**fields, segments=segments)
+        return self.utterances(example, 1)[0]
+
+    def utterances(self, first: int = 0, count: int | None = None) -> list[Utterance]:
+        names = [name for name in _OF_THE_UTTERANCE.names if name in self.table.column_names]
+        rows = self.table.select(names).slice(first, count).to_pylist()
+        return [Utterance(**row | {"segments": tuple(Segment(**one) for one in row["segments"])}) for row in rows]
 
     def value(self, name: str, example: int) -> Any:
         return self.table[name][example].as_py()

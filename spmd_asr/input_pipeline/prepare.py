@@ -200,6 +200,7 @@ def _record(root: Location, utterance: Utterance) -> bytes | audio.UnreadableAud
     soundfile.write(flac, whole, SAMPLE_RATE, format="FLAC", subtype="PCM_16")
     columns = {
         **{name: getattr(utterance, name) for name in ("id", "text", "speaker", "language", "task", "previous_text")},
+        "own_columns": utterance.own_columns,
         "duration": len(samples) / SAMPLE_RATE,
         "segments": [segment._asdict() for segment in utterance.segments],
         **{f"source_{name}": getattr(utterance, name) for name in ("line", "part", "offset", "channel")},

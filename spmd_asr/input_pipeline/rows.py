@@ -35,7 +35,7 @@ PLAIN = Style()
 class Measure(NamedTuple):
     """An utterance as a family sees it, judged without its audio."""
 
-    language: str
+    language: str  # empty if it is not known
     task: str
     tokens: int  # the length of a row that holds it alone
     packable: bool
@@ -66,15 +66,13 @@ class RowFormat(Protocol):
         """Changes whenever `measure` could answer differently."""
         ...
 
-    def measure(self, utterances: Sequence[Utterance]) -> list[Measure]:
+    def measure(self, utterances: Sequence[Utterance], *, training: bool = True) -> list[Measure]:
         """Raises InputError for a language or task that the model cannot serve."""
         ...
 
     def training_row(self, clips: Sequence[Clip], bucket: int, style: Style = PLAIN) -> Row:
         """Joins the clips. With none, a padding row."""
         ...
-
-    def evaluation_row(self, clip: Clip | None, bucket: int, *, with_loss: bool) -> Row: ...
 
     def show(self, row: Row) -> str:
         """A training row's targets, for people."""

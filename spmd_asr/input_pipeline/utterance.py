@@ -27,3 +27,4 @@ class Utterance:
     task: str | None = None
     previous_text: str | None = None
     segments: tuple[Segment, ...] = ()  # in order of start
+    own_columns: str | None = None  # the corpus's other columns as a JSON object of texts, if it was asked to keep them

@@ -29,13 +29,10 @@ class PlainRows:
         rules = (targets.language, targets.task, targets.remove_punctuation, targets.empty_text_is_silence)
         self.fingerprint = repr(("no model", rules))
 
-    def measure(self, utterances: Sequence[Utterance]) -> list[Measure]:
+    def measure(self, utterances: Sequence[Utterance], *, training: bool = True) -> list[Measure]:
         return list(map(self._measure, utterances))
 
     def training_row(self, clips: Sequence[Clip], bucket: int, style: Style = PLAIN) -> Row:
-        raise NotImplementedError
-
-    def evaluation_row(self, clip: Clip | None, bucket: int, *, with_loss: bool) -> Row:
         raise NotImplementedError
 
     def show(self, row: Row) -> str:

@@ -19,8 +19,9 @@ _SECONDS_BETWEEN_DECODING_LINES = 60
 
 
 class Display:
-    def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True, force_terminal=sys.stderr.isatty() and jax.process_index() == 0)
+    def __init__(self, console: Console | None = None, *, quiet: bool = False) -> None:
+        bars = sys.stderr.isatty() and jax.process_index() == 0
+        self._console, self._quiet = console or Console(stderr=True, force_terminal=bars and not quiet), quiet
         columns = (
             TextColumn("{task.description}"),
             BarColumn(),
@@ -56,12 +57,15 @@ class Display:
             log.info("step %d/%d  %s%s", step, steps, self._status(steps - step, metrics["train/loss"]), mfu)
 
     def evaluated(self, done: int, total: int) -> None:
-        self._update("decoding", done, total, "")
+        """In seconds of audio."""
+        if self._quiet:
+            return
+        self._update("decoding", done, total, "seconds of audio")
         if done == total:
             self._bars.remove_task(self._tasks.pop("decoding"))
         elif not self._console.is_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_DECODING_LINES:
             self._last_line = time.monotonic()
-            log.info("decoded %d/%d", done, total)
+            log.info("Decoded %d of %d seconds of audio.", done, total)
 
     def scored(self, name: str, step: int, results: Mapping[str, Any]) -> None:
         log.info("step %d  %s", step, format_results(name, results))
@@ -82,8 +86,13 @@ class Display:
 
 
 def format_results(name: str, results: Mapping[str, Any]) -> str:
-    scores = f"WER {_number(results['wer'], 2)}  CER {_number(results['cer'], 2)}  loss {_number(results['loss'], 4)}"
-    notes = {"examples": "examples", "unreadable": "unreadable and not scored", "windowed": "decoded in windows"}
+    scores = "  ".join(
+        f"{label} {_number(results[key], 4 if key == 'loss' else 2)}"
+        + (" ({:.2f} to {:.2f})".format(*bounds) if (bounds := results.get(f"{key}_interval")) else "")
+        for key, label in {"wer": "WER", "cer": "CER", "bleu": "BLEU", "chrf": "chrF", "loss": "loss"}.items()
+        if key in results
+    )
+    notes = {"examples": "examples", "unreadable": "unreadable and not scored", "long_form": "decoded long-form"}
     return f"{name}: {scores}  ({', '.join(f'{results[key]} {note}' for key, note in notes.items() if results[key])})"
 
 

@@ -1,46 +1,93 @@
-"""Corpus-level word and character error rates."""
+"""Word and character errors, counted for each example so that any part of a corpus can be summed."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jiwer
+import numpy as np
 
 from spmd_asr.scoring.normalizers import Normalizer
+from spmd_asr.scoring.outcome import Edit
 
 _WRITTEN_WITHOUT_SPACES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
+_KINDS = ("substitute", "delete", "insert")
 
 
-def error_rates(
+class Errors(NamedTuple):
+    """Each is [examples]."""
+
+    substitutions: np.ndarray
+    deletions: np.ndarray
+    insertions: np.ndarray
+    length: np.ndarray  # of the reference
+
+    @property
+    def total(self) -> np.ndarray:
+        return np.asarray(self.substitutions + self.deletions + self.insertions)
+
+    @property
+    def rate(self) -> float:
+        """In percent: all edits over all reference words or characters."""
+        return float(100 * self.total.sum() / max(self.length.sum(), 1))
+
+    def of(self, examples: np.ndarray) -> "Errors":
+        return Errors(*(counts[examples] for counts in self))
+
+
+def count_errors(
     references: Sequence[str], hypotheses: Sequence[str], languages: Sequence[str], normalizer: Normalizer
-) -> dict[str, float]:
-    """Percentages: all edits over all reference words or characters. Exact rates only collapse white space.
+) -> dict[str, Errors]:
+    """By metric. Exact ones only collapse white space.
 
     Where a language has no spaces between words, `cer` counts none: normalisers leave one for each punctuation mark.
     """
-
-    def sides(prepare: Normalizer, spaces: Sequence[str]) -> list[list[str]]:
-        return [
-            [space.join(prepare(text).split()) for text, space in zip(texts, spaces, strict=True)]
-            for texts in (references, hypotheses)
-        ]
-
-    spaced, as_written = [" "] * len(languages), ["" if code in _WRITTEN_WITHOUT_SPACES else " " for code in languages]
+    exact = [[" ".join(text.split()) for text in texts] for texts in (references, hypotheses)]
+    words = [[" ".join(normalizer(text).split()) for text in texts] for texts in (references, hypotheses)]
+    written = [list(map(_as_written, texts, languages)) for texts in words]
     return {
-        "wer": _rate(jiwer.process_words, *sides(normalizer, spaced)),
-        "cer": _rate(jiwer.process_characters, *sides(normalizer, as_written)),
-        "exact_wer": _rate(jiwer.process_words, *sides(str, spaced)),
-        "exact_cer": _rate(jiwer.process_characters, *sides(str, spaced)),
+        "wer": _count(jiwer.process_words, *words),
+        "cer": _count(jiwer.process_characters, *written),
+        "exact_wer": _count(jiwer.process_words, *exact),
+        "exact_cer": _count(jiwer.process_characters, *exact),
     }
+
+
+def edits(reference: str, hypothesis: str, language: str, normalizer: Normalizer) -> list[Edit]:
+    space = " " if is_spaced(language) else ""
+    align: Callable[..., Any] = jiwer.process_words if space else jiwer.process_characters
+    aligned = align(*([_as_written(" ".join(normalizer(text).split()), language)] for text in (reference, hypothesis)))
+    (wanted,), (written,), (chunks,) = aligned.references, aligned.hypotheses, aligned.alignments
+    return [
+        Edit(
+            chunk.type,
+            space.join(wanted[chunk.ref_start_idx : chunk.ref_end_idx]),
+            space.join(written[chunk.hyp_start_idx : chunk.hyp_end_idx]),
+        )
+        for chunk in chunks
+    ]
+
+
+def is_spaced(language: str) -> bool:
+    return language not in _WRITTEN_WITHOUT_SPACES
 
 
 def headline_metric(languages: Counter[str]) -> str:
     """`cer` if most rows are in a language whose words are not spaced, and else `wer`."""
-    unspaced = sum(count for language, count in languages.items() if language in _WRITTEN_WITHOUT_SPACES)
+    unspaced = sum(count for language, count in languages.items() if not is_spaced(language))
     return "cer" if 2 * unspaced > languages.total() else "wer"
 
 
-def _rate(align: Callable[..., Any], references: list[str], hypotheses: list[str]) -> float:
-    counts = align(references, hypotheses)
-    length = counts.hits + counts.substitutions + counts.deletions
-    return float(100 * (counts.substitutions + counts.deletions + counts.insertions) / max(length, 1))
+def _as_written(text: str, language: str) -> str:
+    return text if is_spaced(language) else text.replace(" ", "")
+
+
+def _count(align: Callable[..., Any], references: list[str], hypotheses: list[str]) -> Errors:
+    counts = np.zeros((4, len(references)), np.int64)
+    for example, chunks in enumerate(align(references, hypotheses).alignments if references else ()):
+        for chunk in chunks:
+            wanted = chunk.ref_end_idx - chunk.ref_start_idx
+            counts[3, example] += wanted
+            if chunk.type in _KINDS:
+                counts[_KINDS.index(chunk.type), example] += wanted or chunk.hyp_end_idx - chunk.hyp_start_idx
+    return Errors(*counts)

@@ -40,7 +40,15 @@ class Outcome:
         return {f"{self.role}/{self.name}/{key}": value for key, value in numbers.items()}
 
 
-def write_outcomes(folder: Location, outcomes: Sequence[Outcome]) -> None:
-    lines = (json.dumps(line, ensure_ascii=False) + "\n" for outcome in outcomes for line in outcome.predictions)
-    storage.write_text(folder / PREDICTIONS, "".join(lines))
-    storage.write_json(folder / RESULTS, {outcome.name: outcome.results for outcome in outcomes})
+def write_outcomes(folder: Location, outcomes: Sequence[Outcome], *, keep_others: bool = False) -> None:
+    """With `keep_others`, the sets that the folder already has stay."""
+    results = {outcome.name: outcome.results for outcome in outcomes}
+    predictions = [line for outcome in outcomes for line in outcome.predictions]
+    if keep_others and (folder / RESULTS).exists():
+        earlier = map(json.loads, (folder / PREDICTIONS).read_bytes().splitlines())
+        predictions[:0] = [line for line in earlier if line.get("set") not in results]
+        results = json.loads((folder / RESULTS).read_bytes()) | results
+    storage.write_text(
+        folder / PREDICTIONS, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in predictions)
+    )
+    storage.write_json(folder / RESULTS, results)

@@ -5,6 +5,7 @@ import typing
 
 from spmd_asr.errors import InputError
 from spmd_asr.settings.data import Augmentation, Data, Packing, Targets
+from spmd_asr.settings.decoding import Decoding
 from spmd_asr.settings.hardware import Cluster, Hardware, Mesh
 from spmd_asr.settings.model import Model
 from spmd_asr.settings.reporting import Hub, Tracking
@@ -17,6 +18,7 @@ __all__ = [
     "Checkpoints",
     "Cluster",
     "Data",
+    "Decoding",
     "Evaluation",
     "Hardware",
     "Hub",
@@ -50,6 +52,7 @@ class Settings:
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     checkpoints: Checkpoints = dataclasses.field(default_factory=Checkpoints)
+    decoding: Decoding = dataclasses.field(default_factory=Decoding)
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
     tracking: Tracking = dataclasses.field(default_factory=Tracking)
     hub: Hub = dataclasses.field(default_factory=Hub)

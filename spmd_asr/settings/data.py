@@ -28,16 +28,22 @@ class Data(Group):
 
     train: Entry | tuple[Entry, ...] | None = None
     """The training corpus, or a list to mix. Each is a path or Hub name, or a dict with fields of `Source`."""
-    eval: Entry | None = None
-    """The corpus that is scored: the validation set of `train`, or the data of `evaluate`."""
+    eval: Entry | tuple[Entry, ...] | None = None
+    """One corpus or a list, each scored by itself: the validation sets of `train`, or the data of `evaluate`."""
+    test: Entry | tuple[Entry, ...] | None = None
+    """Corpora that `train` scores as well, but that have no say in the best checkpoint or in stopping early."""
     train_split: Text | None = None
     """For corpora that have splits; `a+b` mixes two. None takes `train`."""
     eval_split: Text | None = None
-    """None takes the first there is of `validation`, `dev` and `test`."""
+    """`a,b` scores two splits. None takes the first there is of `validation`, `dev` and `test`."""
+    test_split: Text | None = None
+    """The same for `test`. None takes `test`."""
     train_limit: Count | None = None
     """`Source.limit`, for the training corpora alone."""
     eval_limit: Count | None = None
-    """`Source.limit`, for the scored corpus alone."""
+    """`Source.limit`, for the corpora of `eval` alone."""
+    test_limit: Count | None = None
+    """`Source.limit`, for those of `test` alone."""
     temperature: Positive = 1.0
     """Corpora without weights are mixed in proportion to their clips to the power of 1 / this. Higher is more even."""
     min_seconds: NonNegative = 0.0
@@ -65,7 +71,7 @@ class Data(Group):
     """Show the tokens of this many rows, and which of them the loss covers, when training starts."""
 
     def training_sources(self, defaults: Source) -> list[Source]:
-        entries = self.train if isinstance(self.train, tuple) else (self.train,) if self.train else ()
+        entries = _listed(self.train)
         if not entries:
             raise InputError("--train-data is missing. Give it, or bind Data.train.")
         sources = [_source("Data.train", entry, defaults, self.train_split, self.train_limit) for entry in entries]
@@ -73,13 +79,21 @@ class Data(Group):
             raise InputError("Some corpora of Data.train have a weight, and some have none. Give all one, or none.")
         return sources
 
-    def scored_source(self, defaults: Source) -> Source:
-        if not self.eval:
-            raise InputError("--data is missing. Give it, or bind Data.eval.")
-        source = _source("Data.eval", self.eval, defaults, self.eval_split, self.eval_limit)
-        if "+" in (source.split or ""):
-            raise InputError(f"The scored split is {source.split!r}, but only one can be scored at a time. Name one.")
-        return source
+    def scored_sources(self, role: Literal["eval", "test"], defaults: Source) -> list[Source]:
+        """One for each split of each entry."""
+        entries, split, limit = (getattr(self, role + ending) for ending in ("", "_split", "_limit"))
+        sources = []
+        for entry in _listed(entries):
+            source = _source(f"Data.{role}", entry, defaults, split, limit)
+            if "+" in (source.split or ""):
+                raise InputError(f"The scored split is {source.split!r}, but scores are not mixed. Use a comma.")
+            splits = (source.split or "").split(",")
+            sources += [dataclasses.replace(source, split=one.strip() or None) for one in splits]
+        return sources
+
+
+def _listed(entries: Entry | tuple[Entry, ...] | None) -> tuple[Entry, ...]:
+    return entries if isinstance(entries, tuple) else (entries,) if entries else ()
 
 
 def _source(binding: str, entry: Entry, defaults: Source, split: str | None, limit: int | None) -> Source:
@@ -102,9 +116,10 @@ class Targets(Group):
     """What the decoder is taught to write."""
 
     language: Text | None = None
-    """The language of rows that name none: a code, an English name or a locale (`sv`, `Swedish`, `sv-SE`)."""
+    """The language of rows that name none: a code, an English name or a locale (`sv`, `Swedish`, `sv-SE`). Where
+    there is none, decoding takes the one that the model was tuned for, or detects it."""
     task: Literal["transcribe", "translate"] | None = None
-    """The task of rows that name none. None is `transcribe`, or in `evaluate` the task that the model was tuned for."""
+    """The task of rows that name none. None is `transcribe`, or in decoding the task that the model was tuned for."""
     language_aliases: dict[Text, Text] = dataclasses.field(default_factory=dict)
     """Lends an existing token to a language that has none: `{'tw': 'sw'}`."""
     lower_case: bool = False

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from spmd_asr.settings.validation import Count, Group, Hook, Positive, Text
+from spmd_asr.settings.validation import Count, Group, Hook, Name, Positive, Text
 
 Format = Literal[
     "auto",
@@ -22,11 +22,13 @@ Format = Literal[
 
 @dataclasses.dataclass(frozen=True)
 class Source(Group):
-    """How a corpus is read. Bindings here hold for every corpus; a dict in `Data.train` or `Data.eval` overrides them
-    for one, as in `{'path': 'sv.tsv', 'language': 'sv', 'weight': 2}`."""
+    """How a corpus is read. Bindings here hold for every corpus; a dict in `Data.train`, `Data.eval` or `Data.test`
+    overrides them for one, as in `{'path': 'sv.tsv', 'language': 'sv', 'weight': 2}`."""
 
     path: Text | None = None
     """A file, a folder, a pattern (`*`, `{000..009}`), a `gs://` or `https://` URL, or a Hub `owner/name`."""
+    name: Name | None = None
+    """What results and metrics call this corpus. None takes the name of its file, folder or split."""
     format: Format = "auto"
     """`auto` tells from the names and content of the files."""
     config: Text | None = None
@@ -34,7 +36,7 @@ class Source(Group):
     revision: Text | None = None
     """The branch, tag or commit of a Hub data set."""
     split: Text | None = None
-    """Wins over `Data.train_split` and `Data.eval_split`."""
+    """Wins over `Data.train_split`, `Data.eval_split` and `Data.test_split`."""
     cache_dir: Text | None = None
     """Where Hub downloads are kept. None means the Hugging Face default."""
     audio_root: Text | None = None

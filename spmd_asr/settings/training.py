@@ -95,22 +95,37 @@ class Checkpoints(Group):
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation(Group):
-    """Decoding and scoring."""
+    """What is scored, when, and what follows from the scores."""
 
     every: Count = 500
-    """Steps between evaluations of the validation set. The last step is always evaluated."""
+    """Steps between evaluations. The last step is always evaluated."""
     at_start: bool = True
     """Evaluate at step 0 too, as the baseline."""
+    test_at: Literal["evaluations", "end"] = "evaluations"
+    """When the sets of `Data.test` are scored: with the validation sets, or only when the run ends."""
     batch_size: Count | None = None
     """Rows decoded at once, over all devices. Wins over `per_device_batch_size`."""
     per_device_batch_size: Count = 8
     """Rows decoded at once on a device."""
     max_new_tokens: Count | None = None
-    """The most tokens decoded for a row. None allows the decoder's full length."""
+    """The most tokens decoded for a window. None allows the decoder's full length."""
     normalizer: Literal["default", "english", "basic"] = "default"
     """Applied to references and hypotheses for `wer` and `cer`. `english` and `basic` are Whisper's own."""
-    metric: Literal["auto", "wer", "cer", "exact_wer", "exact_cer", "loss"] = "auto"
+    group_by: tuple[Text, ...] | None = None
+    """Columns, ours or the corpus's own, whose values each get scores too. None takes those of `language`, `task` and
+    `speaker` that have 2 to 100 values."""
+    resample_by: Text | None = None
+    """The column whose values the bootstrap draws, such as `speaker`. None draws single rows."""
+    metric: Literal["auto", "wer", "cer", "exact_wer", "exact_cer", "loss", "bleu", "chrf"] = "auto"
     """Picks the best checkpoint. `auto` is `cer` if most rows are in a language without spaces, and else `wer`."""
+    metric_set: Text | None = None
+    """The name of the validation set that `metric` is taken from. None takes the mean of all."""
+    patience: Count | None = None
+    """Stop early once so many evaluations in a row have not improved `metric`. None never does."""
+    min_improvement: NonNegative = 0.0
+    """A smaller gain than this, in the metric's own unit, does not renew `patience`."""
+    export_best: bool | None = None
+    """Leave the best step in `W/export`, and not the last. None does so where there is a `patience`."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,9 @@ NonNegative = Annotated[float, Rule("a number, 0 or more", lambda value: value >
 Rate = Annotated[float, Rule("a number from 0 to below 1", lambda value: 0 <= value < 1)]
 Share = Annotated[float, Rule("a number from 0 to 1", lambda value: 0 <= value <= 1)]
 Text = Annotated[str, Rule("a string that is not empty", lambda value: bool(value.strip()))]
+Name = Annotated[
+    str, Rule("a string of letters, digits, _, - and .", lambda value: bool(re.fullmatch(r"[\w.-]+", value)))
+]
 Address = Annotated[
     str, Rule("a string of the form HOST:PORT", lambda value: bool(re.fullmatch(r"\S+:\d{1,5}", value)))
 ]

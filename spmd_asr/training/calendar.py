@@ -3,6 +3,7 @@
 import dataclasses
 
 from spmd_asr import settings
+from spmd_asr.scoring.outcome import Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Calendar:
         if self.evaluation is None:
             return False
         return self.evaluation.at_start if step == 0 else self._due(step, self.evaluation.every)
+
+    def scored_roles(self, step: int) -> tuple[Role, ...]:
+        if self.evaluation is None or not self.evaluates(step):
+            return ()
+        return ("eval", "test") if self.evaluation.test_at == "evaluations" or step == self.steps else ("eval",)
 
     def logs(self, step: int) -> bool:
         return self._due(step, self.log_every) or self.evaluates(step)

@@ -125,6 +125,8 @@ def _client() -> Any:
 
 def _connect(cluster: settings.Cluster) -> bool:
     """Whether there are other processes, once they have all arrived."""
+    if jax.distributed.is_initialized():  # by an earlier job of the same program
+        return not is_alone()
     count, number = _place(cluster)
     _pass_over_idle_libtpu()
     if count == 1 or (count is None and not _on_tpu_vm()):

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import logging
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 
 from jax.sharding import Mesh
 
@@ -25,28 +27,48 @@ from spmd_asr.input_pipeline.mixture import Mixture
 from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.input_pipeline.sources.corpus import Corpus, open_corpus
 from spmd_asr.input_pipeline.stream import Group, StreamFeed
+from spmd_asr.scoring.outcome import Role
 from spmd_asr.settings import Settings, Source
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
 
 log = logging.getLogger(__name__)
 
-SCORED_SPLITS = ("validation", "dev", "test")
+_USUAL_SPLITS = {"eval": ("validation", "dev", "test"), "test": ("test",)}
 
 
-def open_training_corpora(settings: Settings) -> list[list[Corpus]]:
+def open_training_corpora(settings: Settings, *, own_columns: bool = False) -> list[list[Corpus]]:
     """For each entry of `Data.train`, a corpus for each of its splits."""
 
     def open_splits(source: Source) -> list[Corpus]:
         splits = [split.strip() for split in source.split.split("+")] if source.split else [None]
         sources = [dataclasses.replace(source, split=split) for split in splits]
-        return [open_corpus(source, ["train"], streaming=settings.data.streaming) for source in sources]
+        return [
+            open_corpus(source, ["train"], streaming=settings.data.streaming, own_columns=own_columns)
+            for source in sources
+        ]
 
     return [open_splits(source) for source in settings.data.training_sources(settings.source)]
 
 
-def open_scored_corpus(settings: Settings) -> Corpus:
-    return open_corpus(settings.data.scored_source(settings.source), SCORED_SPLITS)
+def open_scored_corpora(settings: Settings, roles: Sequence[Role] = ("eval", "test")) -> list[tuple[Corpus, Role]]:
+    """Names that clash, as those of `sv/dev.tsv` and `cy/dev.tsv` do, get their folder's in front."""
+    corpora = [
+        (open_corpus(source, _USUAL_SPLITS[role], own_columns=True), role)
+        for role in roles
+        for source in settings.data.scored_sources(role, settings.source)
+    ]
+    counts = Counter(corpus.name for corpus, _ in corpora)
+    for corpus, _ in corpora:
+        if counts[corpus.name] > 1 and not corpus.source.name:
+            corpus.name = f"{PurePosixPath(corpus.source.path or '').parent.name}-{corpus.name}"
+    for name, count in Counter(corpus.name for corpus, _ in corpora).items():
+        if count > 1:
+            raise InputError(
+                f"{count} of the scored sets are called {name!r}. Give each only once, or name them, as in "
+                "Data.eval = [{'path': 'a.jsonl', 'name': 'clean'}, ...]."
+            )
+    return corpora
 
 
 class Indexer:
@@ -126,5 +148,5 @@ def _weights(
 
 
 def _check_same(training: bool, content: object) -> None:
-    name = f"the content of {'Data.train' if training else 'Data.eval'}"
+    name = f"the content of {'Data.train' if training else 'the scored data'}"
     cluster.check_agreement({name: content}, "Give every host the same data.")

@@ -1,104 +1,91 @@
-"""Decodes a data set and scores it."""
+"""Decodes a run's validation and test sets, and makes of their scores the one number that ranks checkpoints."""
 
-import dataclasses
-import functools
-import json
-import math
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+import statistics
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 
-import jax
 from jax.sharding import Mesh
 
-from spmd_asr import partitioning, settings, storage
-from spmd_asr.errors import without_keys
+from spmd_asr.decoding.transcriber import Transcriber
+from spmd_asr.errors import InputError, did_you_mean
 from spmd_asr.families.family import Family
-from spmd_asr.input_pipeline import batches
-from spmd_asr.input_pipeline.index import MAPPER, Index, check_unreadable
+from spmd_asr.input_pipeline.index import Index
+from spmd_asr.input_pipeline.sources.columns import plain
 from spmd_asr.models.parameters import Params
-from spmd_asr.scoring.error_rates import error_rates, headline_metric
-from spmd_asr.scoring.normalizers import make_normalizer
-from spmd_asr.storage import Location
+from spmd_asr.scoring.error_rates import headline_metric
+from spmd_asr.scoring.normalizers import Normalizer, make_normalizer
+from spmd_asr.scoring.outcome import Outcome, Role
+from spmd_asr.scoring.scores import HIGHER_IS_BETTER
+from spmd_asr.settings import Decoding, Settings
+from spmd_asr.training.ranking import Score
+from spmd_asr.training.scored_set import ScoredSet
+
+OnProgress = Callable[[int, int], None]
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    name: str
-    results: dict[str, Any]
-    predictions: list[dict[str, Any]]
+def make_transcriber(family: Family, mesh: Mesh, settings: Settings) -> Transcriber:
+    recognizer = family.recognizer(settings.decoding, settings.evaluation.max_new_tokens)
+    return Transcriber(recognizer, family.rows.limits, mesh, settings.evaluation, settings.data.read_threads)
 
-    def write(self, folder: Location) -> None:
-        lines = (json.dumps(prediction, ensure_ascii=False) + "\n" for prediction in self.predictions)
-        storage.write_text(folder / "predictions.jsonl", "".join(lines))
-        storage.write_json(folder / "results.json", {self.name: self.results})
+
+def normalizer_for(family: Family, settings: Settings) -> Normalizer:
+    return make_normalizer(settings.evaluation.normalizer, family.files.json("normalizer.json"))
 
 
 class Evaluator:
-    def __init__(
-        self, family: Family, index: Index, mesh: Mesh, evaluation: settings.Evaluation, data: settings.Data
-    ) -> None:
-        self._family, self._index, self._mesh, self._data = family, index, mesh, data
-        self._pieces = batches.evaluation_pieces(index, family.rows.limits)
-        shards = partitioning.batch_shards(mesh)
-        batch_size = evaluation.batch_size or evaluation.per_device_batch_size * shards
-        partitioning.check_batch_size("Evaluation.batch_size", batch_size, mesh)
-        self._batch_size = min(batch_size, shards * max(1, math.ceil(len(self._pieces) / shards)))
-        self._normalizer = make_normalizer(evaluation.normalizer, family.files.json("normalizer.json"))
-        predict = functools.partial(_predict, family, evaluation.max_new_tokens)
-        self._predict = jax.jit(predict, out_shardings=partitioning.sharding(mesh))
-        self.metric = headline_metric(index.summary.languages) if evaluation.metric == "auto" else evaluation.metric
-        self.basis = f"{index.summary.fingerprint} {evaluation.normalizer}"
+    def __init__(self, family: Family, indexes: Sequence[tuple[Index, Role]], mesh: Mesh, settings: Settings) -> None:
+        self._family, self._settings, evaluation = family, settings, settings.evaluation
+        self.sets = [ScoredSet(index, role, family.rows.limits) for index, role in indexes]
+        self._transcriber, self._normalizer = make_transcriber(family, mesh, settings), normalizer_for(family, settings)
+        self._rows = self._transcriber.rows_for(max(len(one.jobs) for one in self.sets))  # alike, for one compile
+        self._check_columns()
+        self._ranked = self._ranked_sets()
+        languages = sum((one.written_languages for one in self._ranked), Counter[str]())
+        self._metric = headline_metric(languages) if evaluation.metric == "auto" else evaluation.metric
+        changed = {name: value for name, value in vars(settings.decoding).items() if value != getattr(Decoding, name)}
+        fingerprints = "+".join(one.index.summary.fingerprint for one in self._ranked)
+        self._basis = f"{fingerprints} {evaluation.normalizer} {changed or ''}".strip()
 
-    def __call__(self, params: Params, on_progress: Callable[[int, int], None]) -> Outcome:
-        """`on_progress` gets the rows done and the rows in all, after each batch."""
-        texts, unreadable, loss = self._decode(params, on_progress)
-        faults = self._index.table["fault"].to_pylist()
-        unreadable |= {example for example, fault in enumerate(faults) if fault}
-        check_unreadable(len(unreadable), len(self._index), self._data, str(self._index.corpus.source.path))
-        predictions = [
-            self._prediction(example, None if example in unreadable else texts[example])
-            for example in range(len(self._index))
-        ]
-        scored = [prediction for prediction in predictions if prediction["hypothesis"] is not None]
-        references = [self._family.spoken_text(prediction["reference"]) for prediction in scored]
-        hypotheses, languages = ([prediction[key] for prediction in scored] for key in ("hypothesis", "language"))
-        rates = error_rates(references, hypotheses, languages, self._normalizer)
-        counts = {
-            "dropped_by_mapper": self._index.summary.dropped[MAPPER],
-            "examples": len(scored),
-            "unreadable": len(unreadable),
-            "windowed": sum(len(parts) > 1 for example, parts in texts.items() if example not in unreadable),
-        }
-        results = {**(rates if scored else dict.fromkeys(rates)), "loss": loss, **counts}
-        return Outcome(self._index.corpus.name, results, predictions)
+    def __call__(self, params: Params, roles: Collection[Role], on_progress: OnProgress) -> list[Outcome]:
+        """`on_progress` gets the seconds of audio done and in all of the set at hand, after each batch."""
+        settings, spoken_text, outcomes = self._settings, self._family.spoken_text, []
+        for one in self.sets:
+            if one.role in roles:
+                events = self._transcriber(params, one.jobs, self._rows, on_progress)
+                outcomes.append(one.score(events, spoken_text, self._normalizer, settings.evaluation, settings.data))
+        return outcomes
 
-    def _decode(
-        self, params: Params, on_progress: Callable[[int, int], None]
-    ) -> tuple[dict[int, list[str]], set[int], float | None]:
-        """The text of each example's windows, the examples that could not be read, and the mean loss."""
-        texts: dict[int, list[str]] = defaultdict(list)
-        unreadable, loss_sum, loss_count, done = set(), 0.0, 0, 0
-        rows, pieces = self._family.rows, self._pieces
-        with batches.evaluation_batches(self._index, rows, pieces, self._batch_size, self._mesh, self._data) as stream:
-            for batch in stream:
-                losses, counts, ids, failed = jax.device_get(self._predict(params, batch))
-                loss_sum, loss_count = loss_sum + math.fsum(losses), loss_count + int(counts.sum())
-                for row, piece in enumerate(pieces[done : done + self._batch_size]):
-                    texts[piece.example].append(self._family.to_text(ids[row]))
-                    if failed[row]:
-                        unreadable.add(piece.example)
-                done = min(done + self._batch_size, len(pieces))
-                on_progress(done, len(pieces))
-        return texts, unreadable, loss_sum / loss_count if loss_count and math.isfinite(loss_sum) else None
+    def score(self, step: int, metrics: dict[str, float | None]) -> Score | None:
+        """From a line of `metrics.jsonl`."""
+        values = [metrics.get(f"eval/{one.name}/{self._metric}") for one in self._ranked]
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            return None
+        return Score(step, self._metric, statistics.fmean(known), self._basis)
 
-    def _prediction(self, example: int, texts: list[str] | None) -> dict[str, Any]:
-        utterance = self._index.utterance(example)
-        hypothesis = None if texts is None else " ".join(filter(None, texts))
-        about = {"language": utterance.language, "speaker": utterance.speaker}
-        return {"id": without_keys(utterance.id), "reference": utterance.text, "hypothesis": hypothesis, **about}
+    def _ranked_sets(self) -> list[ScoredSet]:
+        evaluation, sets = self._settings.evaluation, {one.name: one for one in self.sets if one.role == "eval"}
+        if evaluation.metric_set and evaluation.metric_set not in sets:
+            raise InputError(
+                f"Evaluation.metric_set is {evaluation.metric_set!r}, but the validation sets are "
+                f"{', '.join(sets) or 'none'}. Name one of them."
+            )
+        ranked = [sets[evaluation.metric_set]] if evaluation.metric_set else list(sets.values())
+        if evaluation.metric in HIGHER_IS_BETTER:
+            ranked = [one for one in ranked if one.index.summary.tasks["translate"]]
+            if not ranked:
+                raise InputError(
+                    f"Evaluation.metric is {evaluation.metric!r}, but no validation row has the task 'translate'. "
+                    "Choose another metric, or give the rows that task."
+                )
+        return ranked
 
-
-def _predict(family: Family, max_new_tokens: int | None, params: Params, batch: batches.Batch) -> tuple[jax.Array, ...]:
-    losses, ids = family.predict(params, batch, max_new_tokens)
-    return losses, batch["loss_count"], ids, batch["unreadable"]
+    def _check_columns(self) -> None:
+        evaluation = self._settings.evaluation
+        for binding, columns in (("group_by", evaluation.group_by or ()), ("resample_by", [evaluation.resample_by])):
+            for column in filter(None, columns):
+                if plain(column) not in (known := set().union(*(one.columns for one in self.sets))):
+                    raise InputError(
+                        f"Evaluation.{binding} names the column {column!r}, which no scored set has."
+                        f"{did_you_mean(column, known)} Choose from {', '.join(sorted(known))}."
+                    )

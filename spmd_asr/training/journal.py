@@ -7,12 +7,13 @@ from typing import Any
 from spmd_asr.models.parameters import Params
 from spmd_asr.reporting.metrics_file import MetricsFile
 from spmd_asr.reporting.progress import Display
+from spmd_asr.scoring.outcome import write_outcomes
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
 from spmd_asr.training.calendar import Calendar
 from spmd_asr.training.evaluator import Evaluator
 from spmd_asr.training.history import History
-from spmd_asr.training.ranking import Ranking, Score
+from spmd_asr.training.ranking import Ranking
 
 
 @dataclasses.dataclass
@@ -34,18 +35,26 @@ class Journal:
         line: dict[str, Any] = history.close_interval(self.clips_per_epoch, steps, self.peak_flops)
         if line:
             self.display.logged(step, steps, line)
-        if self.evaluator and self.calendar.evaluates(step):
+        if self.evaluator and (roles := self.calendar.scored_roles(step)):
 
             def on_progress(done: int, total: int) -> None:
                 self.display.evaluated(done, total)
                 if done < total:
                     between_batches()
 
-            outcome = self.evaluator(params, on_progress)
-            if cluster.is_leader():
-                outcome.write(self.predictions / str(step))
-            self.display.scored(outcome.name, step, outcome.results)
-            line |= {f"eval/{outcome.name}/{key}": value for key, value in outcome.results.items()}
-            if saved and (value := outcome.results[self.evaluator.metric]) is not None:
-                self.ranking.add(Score(step, self.evaluator.metric, value, self.evaluator.basis))
+            outcomes = self.evaluator(params, roles, on_progress)
+            if outcomes and cluster.is_leader():
+                write_outcomes(self.predictions / str(step), outcomes)
+            for outcome in outcomes:
+                self.display.scored(outcome.name, step, outcome.results)
+                line |= outcome.metrics
+            if saved and (score := self.evaluator.score(step, line)):
+                self.ranking.add(score)
         self.metrics.append(step, line)
+
+    def out_of_patience(self) -> bool:
+        """Follows from the stored ranking, so a run that stopped early stays stopped when its command is repeated."""
+        wishes = self.calendar.evaluation
+        if wishes is None or wishes.patience is None:
+            return False
+        return self.ranking.evaluations_without_gain(wishes.min_improvement) >= wishes.patience

@@ -50,6 +50,8 @@ class Loop:
         calendar, monitor, compiled = self.calendar, Monitor(self._after_step), set[int]()
         with self.stopwatch.paused():
             self._write_owed_line(state)
+        if self._stops_early():
+            return state
         for step, (batch, place) in enumerate(self.stopwatch.waiting_for(batches), start=self.history.step + 1):
             if self.profiler.switches_before(step):
                 monitor.catch_up()
@@ -64,7 +66,14 @@ class Loop:
                 requests = monitor.take_requests()
                 with self.stopwatch.paused():
                     self._pause(state, requests)
+                if self._stops_early():
+                    break
         return state
+
+    def _stops_early(self) -> bool:
+        if stops := self.history.step < self.calendar.steps and self.journal.out_of_patience():
+            log.info("Stopping early at step %d. Raise Evaluation.patience to go on.", self.history.step)
+        return stops
 
     def _own_requests(self) -> Requests:
         return Requests(stop=self.stop.made, save=self.calendar.saves_after(time.monotonic() - self._saved_at))

@@ -1,10 +1,12 @@
 """Which checkpoint is best. Scores are kept beside the checkpoints, so that saving need not wait for them."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError, check_format
+from spmd_asr.scoring.scores import HIGHER_IS_BETTER
 from spmd_asr.storage import Location
 
 FORMAT_VERSION = 1
@@ -14,7 +16,14 @@ class Score(NamedTuple):
     step: int
     metric: str
     value: float
-    basis: str  # the data and normaliser; scores compare only on the same basis
+    basis: str  # the data, normaliser and decoding
+
+    @property
+    def cost(self) -> float:
+        return -self.value if self.metric in HIGHER_IS_BETTER else self.value
+
+    def comparable_to(self, other: "Score") -> bool:
+        return (self.metric, self.basis) == (other.metric, other.basis)
 
 
 class Ranking:
@@ -44,9 +53,16 @@ class Ranking:
         measures = {(score.metric, score.basis): score for score in self._scores}
         return {self._best_like(score).step for score in measures.values()}
 
+    def evaluations_without_gain(self, min_improvement: float) -> int:
+        """How many of the latest did not beat the last score that was a gain by more than `min_improvement`."""
+        to_beat, count = math.inf, 0
+        for score in self._scores:
+            if score.comparable_to(self._scores[-1]):
+                to_beat, count = (score.cost, 0) if score.cost < to_beat - min_improvement else (to_beat, count + 1)
+        return count
+
     def _best_like(self, other: Score) -> Score:
-        comparable = (score for score in self._scores if (score.metric, score.basis) == (other.metric, other.basis))
-        return min(comparable, key=lambda score: score.value)
+        return min(filter(other.comparable_to, self._scores), key=lambda score: score.cost)
 
     def _write(self, scores: list[Score]) -> None:
         self._scores = scores

@@ -10,7 +10,7 @@ from spmd_asr.input_pipeline.augmenter import Augmenter
 from spmd_asr.models.files import files_in
 from spmd_asr.settings import Settings
 from spmd_asr.training import cluster, resume
-from spmd_asr.training.corpora import Indexer, make_feed, open_scored_corpus, open_training_corpora
+from spmd_asr.training.corpora import Indexer, make_feed, open_scored_corpora, open_training_corpora
 from spmd_asr.training.evaluator import Evaluator
 from spmd_asr.training.program import Program, global_batch_size, mesh_for
 from spmd_asr.training.ranking import Ranking
@@ -32,10 +32,7 @@ class Setup:
         with cluster.together():
             self.resumption = resume.Resumption(workdir, settings.checkpoints, self._tuning)
             self.ranking = Ranking(workdir.ranking, writes=cluster.is_leader())
-            corpora, scored = (
-                open_training_corpora(settings),
-                open_scored_corpus(settings) if settings.data.eval else None,
-            )
+            corpora, scored = open_training_corpora(settings), open_scored_corpora(settings)
             self.source = self._open_source()
             self.family = make_family(self.source.files, settings.model, settings.targets, settings.augmentation)
             self.augmenter = Augmenter(settings.augmentation, self.family.rows.limits.sample_rate)
@@ -55,10 +52,8 @@ class Setup:
             log.warning("Run.epochs is ignored, as Run.steps is set. Bind Run.steps = None to go by epochs.")
         self.train_step = self.program.train_step(self.steps)
 
-        self.eval_index = self.indexer.load(scored, training=False) if scored else None
-        self.evaluator = None
-        if self.eval_index:
-            self.evaluator = Evaluator(self.family, self.eval_index, self.mesh, settings.evaluation, settings.data)
+        indexes = [(self.indexer.load(corpus, training=False), role) for corpus, role in scored]
+        self.evaluator = Evaluator(self.family, indexes, self.mesh, settings) if indexes else None
         self.source.fetch()
 
     def describe(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.batches import training_batches
 from spmd_asr.models.files import CARD
 from spmd_asr.reporting import summary
-from spmd_asr.reporting.metrics_file import MetricsFile, read_metrics
+from spmd_asr.reporting.metrics_file import MetricsFile
 from spmd_asr.reporting.model_card import derived_metadata, write_card
 from spmd_asr.reporting.progress import Display
 from spmd_asr.settings import Settings, required
@@ -26,7 +26,7 @@ from spmd_asr.training.checkpoints import CheckpointWriter
 from spmd_asr.training.clock import Clock, Stopwatch
 from spmd_asr.training.compilation_cache import use_compilation_cache
 from spmd_asr.training.compiles import CompileTimer
-from spmd_asr.training.export import finish_run
+from spmd_asr.training.ending import end_run
 from spmd_asr.training.history import History
 from spmd_asr.training.journal import Journal
 from spmd_asr.training.loop import Loop
@@ -40,12 +40,17 @@ from spmd_asr.training.workdir import Workdir
 log = logging.getLogger(__name__)
 
 
-def train(settings: Settings, render_config: Callable[[Settings], str]) -> None:
-    """Trains, or carries on from the workdir's last checkpoint. `render_config` gives the text of `config.gin`."""
+def train(settings: Settings, render_config: Callable[[Settings], str]) -> int:
+    """Trains, or carries on from the workdir's last checkpoint, and returns the step that it exported.
+
+    `render_config` gives the text of `config.gin`.
+    """
     clock, workdir = Clock(), Workdir(required(settings.run.workdir, "--workdir", "Run.workdir"))
     if not (settings.model.name and settings.data.train) and workdir.holds_a_run():
         raise InputError(f"To resume {workdir.root}, give its whole command again, or --gin_file {workdir.config}.")
     required(settings.model.name, "--model", "Model.name")
+    if (settings.evaluation.patience or settings.evaluation.export_best) and not settings.data.eval:
+        raise InputError("Evaluation.patience and Evaluation.export_best need a validation set. Give --eval-data.")
     with stop_requests() as stop, contextlib.ExitStack() as stack:
         with stop.interrupting():
             stack.enter_context(workdir.locked(settings.cluster.heartbeat_timeout_seconds))
@@ -63,20 +68,7 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> None:
         cluster.on_leader(functools.partial(_record, setup, history.step, render_config))
         stop.honour()
         state = _run(setup, state, history, metrics, stop, watchdog, compiles)
-        finish_run(setup.family, state.params, workdir, setup.steps)
-    _report_best(setup)
-
-
-def _report_best(setup: Setup) -> None:
-    best = setup.ranking.best()
-    if best is None or setup.eval_index is None or not cluster.is_leader():
-        return
-    if best.step != setup.steps:
-        log.info("Step %d had the best %s (%.2f): `spmd-asr export --step best` writes it.", *best[:3])
-    first = read_metrics(setup.workdir.metrics)[0]
-    baseline = first.get(f"eval/{setup.eval_index.corpus.name}/{best.metric}")
-    if first["step"] == 0 and baseline is not None and baseline <= best.value:
-        log.warning("No checkpoint has a better %s than the model had before training (%.2f).", best.metric, baseline)
+        return end_run(setup, state.params, history.step, stop, watchdog)
 
 
 def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:

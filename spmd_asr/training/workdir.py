@@ -20,6 +20,7 @@ class Workdir:
         self.config = self.root / "config.gin"
         self.metrics = self.root / "metrics.jsonl"
         self.ranking = self.root / "ranking.json"
+        self.test_results = self.root / "test_results.json"
         self.checkpoints = self.root / "checkpoints"
         self.model_files = self.root / "model_files"
         self.index = self.root / "index"
@@ -42,7 +43,7 @@ class Workdir:
 
     def check_unused(self) -> None:
         """For a run that starts at step 0: refuses to write over anything but an attempt that never saved."""
-        ours = [self.metrics, self.ranking, self.predictions, self.model_files]
+        ours = [self.metrics, self.ranking, self.test_results, self.predictions, self.model_files]
         for path in [self.export] if self.holds_a_run() else [self.export, *ours]:
             if path.exists():
                 raise InputError(

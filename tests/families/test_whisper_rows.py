@@ -107,9 +107,10 @@ def test_language_and_task_never_carry_over_between_rows(rows_for):
     clips = [clip("a", language="sv", task="translate"), clip("a"), clip("a", language="sw")] * 200
     expected = [[SWEDISH, TRANSLATE], [ENGLISH, TRANSCRIBE], [SWAHILI, TRANSCRIBE]] * 200
     with ThreadPoolExecutor(8) as pool:
-        made = list(pool.map(lambda one: rows.evaluation_row(one, 64, with_loss=True), clips))
+        made = list(pool.map(lambda one: rows.training_row([one], 64), clips))
+        prefixes = list(pool.map(lambda one: rows.prefix(one.utterance, timed=False), clips))
     assert [row["tokens"][1:3].tolist() for row in made] == expected
-    assert [row["prefix"][1:3].tolist() for row in made] == expected
+    assert [prefix[1:3] for prefix in prefixes] == expected
 
 
 @pytest.mark.parametrize("language", ["tw", "lg", "yue"])

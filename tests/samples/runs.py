@@ -34,3 +34,11 @@ def column(workdir, key):
 
 def saved(workdir):
     return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir() if path.name.isdigit())
+
+
+def flat(results, prefix=""):
+    """Nested results as one dict of numbers, which pytest.approx can compare."""
+    if not isinstance(results, dict | list):
+        return {prefix: results}
+    items = results.items() if isinstance(results, dict) else enumerate(results)
+    return {name: number for key, value in items for name, number in flat(value, f"{prefix}/{key}").items()}

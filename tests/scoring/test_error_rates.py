@@ -3,8 +3,12 @@ from collections import Counter
 
 import pytest
 
-from spmd_asr.scoring.error_rates import error_rates, headline_metric
+from spmd_asr.scoring.error_rates import count_errors, headline_metric
 from spmd_asr.scoring.normalizers import make_normalizer, normalize
+
+
+def error_rates(*arguments):
+    return {metric: errors.rate for metric, errors in count_errors(*arguments).items()}
 
 
 def test_rates_are_total_edits_over_total_words():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.samples import corpus
+from tests.samples import corpus, runs
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_each_example_is_scored_once_whatever_the_batch_and_mesh(evaluate, rows)
     for options in (["--batch-size", 16], ["--batch-size", 6, "--mesh", "data=1,fsdp=2,tensor=4"]):
         other_results, other_predictions = evaluate(rows, *options)
         assert other_predictions == predictions
-        assert other_results == pytest.approx(results, rel=1e-5)
+        assert runs.flat(other_results) == pytest.approx(runs.flat(results), rel=1e-5)
 
 
 def test_the_results_of_other_data_are_not_replaced(cli, small_model, tones, tmp_path):
@@ -65,7 +65,8 @@ def test_a_long_clip_is_heard_to_its_end_and_an_unreadable_one_is_reported(evalu
     for name, samples in {"first": halves[0], "second": halves[1], "both": np.concatenate(halves)}.items():
         soundfile.write(tmp_path / f"{name}.wav", samples, 16_000)
     clips = [{"audio": f"{name}.wav", "text": "do"} for name in ("first", "second", "both", "absent")]
-    results, predictions = evaluate(clips, "--gin_param", "Data.max_unreadable_share=0.5")
+    plain = ("--gin_param", "Decoding.timestamps=False", "--gin_param", "Decoding.fallback=False")
+    results, predictions = evaluate(clips, "--gin_param", "Data.max_unreadable_share=0.5", *plain)
     first, second, both, absent = (prediction["hypothesis"] for prediction in predictions)
-    assert (both, absent) == (f"{first} {second}", None)
-    assert (results["examples"], results["unreadable"], results["windowed"]) == (3, 1, 1)
+    assert (both.replace(" ", ""), absent) == (f"{first}{second}".replace(" ", ""), None)
+    assert (results["examples"], results["unreadable"], results["long_form"]) == (3, 1, 1)

@@ -142,4 +142,4 @@ def test_the_export_is_scored_in_its_own_language_and_task_as_its_checkpoint_was
     results, during = (
         json.loads((at / "results.json").read_text()) for at in (tmp_path, workdir / "predictions" / "4")
     )
-    assert results["test"] == pytest.approx(during["test"], rel=1e-5)
+    assert runs.flat(results) == pytest.approx(runs.flat(during), rel=1e-5)

@@ -128,7 +128,7 @@ def test_hosts_evaluate_and_export_as_one_does(cli, unbroken, tones, tmp_path):
     run_hosts(*[[*evaluate, tmp_path / "two", "--mesh", "fsdp=4"]] * 2)
     cli(*evaluate, tmp_path / "one")
     one, two = (json.loads((tmp_path / name / "results.json").read_text())["test"] for name in ("one", "two"))
-    assert two == pytest.approx(one, rel=1e-5)
+    assert runs.flat(two) == pytest.approx(runs.flat(one), rel=1e-5)
     assert two["examples"] == 11
     assert runs.contents(tmp_path / "two")["predictions.jsonl"] == runs.contents(tmp_path / "one")["predictions.jsonl"]
 

@@ -3,22 +3,18 @@
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from spmd_asr import settings
-from spmd_asr.decoding.greedy import TokenRules, greedy_search
 from spmd_asr.families.whisper import config
-from spmd_asr.families.whisper.export import SUPPRESSION_LISTS, write_configs
+from spmd_asr.families.whisper.export import write_configs
 from spmd_asr.families.whisper.objective import WhisperObjective
+from spmd_asr.families.whisper.recognizer import WhisperRecognizer
 from spmd_asr.families.whisper.rows import WhisperRows
 from spmd_asr.families.whisper.transcripts import spoken_text
 from spmd_asr.families.whisper.vocabulary import Vocabulary
-from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models import files as model_files
 from spmd_asr.models.parameters import Params, Shapes
 from spmd_asr.models.whisper import weights
-from spmd_asr.models.whisper.features import log_mel
-from spmd_asr.models.whisper.network import CachedDecoder
 
 
 class WhisperFamily(WhisperObjective):
@@ -42,18 +38,8 @@ class WhisperFamily(WhisperObjective):
         paths = model_files.find_weights(self._model)
         return weights.read_weights(paths, self.parameters, shapes, self.arch.vocab_size)
 
-    def predict(self, params: Params, batch: Batch, max_new_tokens: int | None) -> tuple[jax.Array, jax.Array]:
-        network, prefix = self.blueprint.bind(params), batch["prefix"]
-        encoded = network.encode(log_mel(batch["audio"], self.arch.num_mel_bins))
-        losses = self._row_losses(network.decode(batch["tokens"], encoded), batch, label_smoothing=0.0)
-        room = self.arch.max_target_positions - prefix.shape[1]
-        new_tokens = min(max_new_tokens or room, room)
-        decoder = CachedDecoder.listening_to(encoded, network)
-        cache = decoder.empty_cache(prefix.shape[1] + new_tokens)
-        return losses, greedy_search(decoder.step, cache, prefix, batch["clips"] > 0, self._token_rules(), new_tokens)
-
-    def to_text(self, ids: np.ndarray) -> str:
-        return self.vocabulary.decode(ids.tolist())
+    def recognizer(self, decoding: settings.Decoding, max_new_tokens: int | None) -> WhisperRecognizer:
+        return WhisperRecognizer(self, self.files, self.vocabulary, self.rows, decoding, max_new_tokens)
 
     def spoken_text(self, transcript: str) -> str:
         return spoken_text(transcript)
@@ -65,11 +51,3 @@ class WhisperFamily(WhisperObjective):
 
     def write_weights(self, folder: Path, params: Params) -> None:
         weights.write_weights(folder / model_files.WEIGHTS, params, self.parameters, self.arch.vocab_size)
-
-    def _token_rules(self) -> TokenRules:
-        """Text and the end token, less the checkpoint's suppression lists."""
-        lists = self.files.json(model_files.CONFIG) | self.files.json(model_files.GENERATION_CONFIG)
-        ids = np.arange(self.arch.padded_vocab_size)
-        never, not_first = (np.isin(ids, lists.get(name) or []) for name in SUPPRESSION_LISTS)
-        allowed = (ids <= self.vocabulary.end) & ~never
-        return TokenRules(self.vocabulary.end, allowed, allowed & ~not_first)

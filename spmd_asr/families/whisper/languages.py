@@ -44,6 +44,10 @@ class Languages:
                 )
             self.tokens[code] = tokens[lender_code]
 
+    def of_token(self, token: int) -> str:
+        """A language that borrows a token goes before its owner, since the model was tuned for the borrower."""
+        return min((code for code, own in self.tokens.items() if own == token), key=LANGUAGES.__contains__)
+
     def resolve(self, language: str) -> str:
         code = language_code(language)
         if code not in self.tokens:

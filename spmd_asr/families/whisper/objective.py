@@ -59,8 +59,8 @@ class WhisperObjective:
         network = self.blueprint.bind(params)
         features, frames = log_mel(batch["audio"], self.arch.num_mel_bins), batch["audio_seconds"] * _FRAMES_A_SECOND
         encoded = network.encode(spec_augment(features, frames, self._augmentation, fold(keys, _MASKS)), keys)
-        return self._row_losses(network.decode(batch["tokens"], encoded, keys), batch, self._label_smoothing).sum()
+        return self.row_losses(network.decode(batch["tokens"], encoded, keys), batch, self._label_smoothing).sum()
 
-    def _row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
+    def row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
         covered = batch["loss_start"], batch["loss_count"]
         return next_token_loss(logits, batch["tokens"], *covered, self.arch.vocab_size, label_smoothing)

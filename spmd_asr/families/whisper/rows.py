@@ -1,5 +1,6 @@
 """Utterances to Whisper's rows: a window of audio, and `[prompt] start language task [notimestamps] text end`."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ TASKS = ("transcribe", "translate")
 EMPTY = "an empty transcript"
 TOO_MANY_TOKENS = "more tokens than the decoder's positions or Targets.max_tokens"
 LATE_TIMESTAMP = "a timestamp past the model's window"
+UNKNOWN_LANGUAGE = -1
+"""Stands among a row's tokens where the detected language goes."""
 
 _NO_AUDIO = np.zeros(0, np.float32)
 _MEASURED_BY = "language task lower_case remove_punctuation max_prompt_tokens empty_text_is_silence"
@@ -36,17 +39,19 @@ class WhisperRows:
         self._language_and_task = functools.cache(self._resolve)
         if targets.language:
             self._language_and_task(targets.language, None)
-        self._prefix_length, longest = 4 if vocabulary.multilingual else 2, longest_row(arch, targets)
-        if longest <= self._prefix_length + 1:
+        self.prefix_length, longest = 4 if vocabulary.multilingual else 2, longest_row(arch, targets)
+        if longest <= self.prefix_length + 1:
             raise InputError(f"Targets.max_tokens is {longest}, which leaves no room for text. Raise it.")
-        buckets = (*sorted({bucket for bucket in targets.buckets if self._prefix_length < bucket < longest}), longest)
-        self.limits = RowLimits(SAMPLE_RATE, arch.window_samples, buckets, self._prefix_length + 1, join_tokens=2)
+        buckets = (*sorted({bucket for bucket in targets.buckets if self.prefix_length < bucket < longest}), longest)
+        self.limits = RowLimits(SAMPLE_RATE, arch.window_samples, buckets, self.prefix_length + 1, join_tokens=2)
         rules = [getattr(targets, name) for name in _MEASURED_BY.split()]
         tokens = sorted(self.languages.tokens.items())
         self.fingerprint = repr((vocabulary.fingerprint, arch.window_samples, longest, tokens, rules))
 
-    def measure(self, utterances: Sequence[Utterance]) -> list[Measure]:
+    def measure(self, utterances: Sequence[Utterance], *, training: bool = True) -> list[Measure]:
         """Most rows are plain text, whose tokens need only be counted."""
+        if training and not all(self._language_and_task(one.language, one.task)[0] for one in utterances):
+            raise InputError("No language is given. Pass --language, or give each row a 'language' column.")
         lengths = self._vocabulary.lengths([self._transcripts.prepared(utterance.text) for utterance in utterances])
         return list(map(self._measure, utterances, lengths))
 
@@ -65,22 +70,40 @@ class WhisperRows:
         else:
             text = [id_ for clip in clips for id_ in transcripts.inline(clip.utterance.text, clip.speed, encode)]
         timed = max(text, default=0) >= vocabulary.first_timestamp
-        return [*self._prefix(first)[: -1 if timed else None], *text, vocabulary.end]
+        return [*self.prefix(first, timed=timed), *text, vocabulary.end]
 
     def training_row(self, clips: Sequence[Clip], bucket: int, style: Style = PLAIN) -> Row:
         if not clips:
-            return self._row([], [], [], bucket)
+            return self.padded([], [], [], bucket)
         prompt, tokens = self._transcripts.prompt(clips[0].utterance.previous_text, style.prompt_tokens), None
         if self._targets.bpe_dropout:
             tokens = self.tokens(clips, style, self._transcripts.dropping(style.seed))
         if tokens is None or len(prompt) + len(tokens) > bucket:
             tokens = self.tokens(clips, style)
-        return self._row(clips, prompt, tokens, bucket)
+        return self.padded([clip.samples for clip in clips], prompt, tokens, bucket)
 
-    def evaluation_row(self, clip: Clip | None, bucket: int, *, with_loss: bool) -> Row:
-        prefix = self._prefix(clip.utterance) if clip else [self._vocabulary.start] * self._prefix_length
-        row = self._row([clip] if clip else [], [], self.tokens([clip]) if clip and with_loss else [], bucket)
-        return row | {"prefix": np.array(prefix, np.int32)}
+    def padded(self, clips: Sequence[np.ndarray], prompt: Sequence[int], tokens: Sequence[int], bucket: int) -> Row:
+        audio, start = np.zeros(self.limits.max_samples, np.float32), 0
+        for samples in clips:
+            audio[start : start + len(samples)] = samples
+            start += len(samples)
+        padded = np.full(bucket, self._vocabulary.end, np.int32)
+        padded[: len(prompt) + len(tokens)] = [*prompt, *tokens]
+        # The padding is the end token, so only the count tells the two apart.
+        loss = {"loss_start": len(prompt), "loss_count": max(len(tokens) - 1, 0)}
+        return {"audio": audio, "tokens": padded} | {name: np.array(value, np.int32) for name, value in loss.items()}
+
+    def prefix(self, utterance: Utterance, *, timed: bool) -> list[int]:
+        """Built from ids, as the tokenizer's own prefix is state that threads would share."""
+        vocabulary, prefix = self._vocabulary, [self._vocabulary.start]
+        if vocabulary.multilingual:
+            language, task = self._language_and_task(utterance.language, utterance.task)
+            prefix += [self.languages.tokens.get(language, UNKNOWN_LANGUAGE), vocabulary.special(f"<|{task}|>")]
+        return prefix if timed else [*prefix, vocabulary.no_timestamps]
+
+    def in_language(self, utterance: Utterance, detected: int) -> Utterance:
+        """With the language of the token `detected`, unless it has one."""
+        return dataclasses.replace(utterance, language=utterance.language or self.languages.of_token(detected))
 
     def show(self, row: Row) -> str:
         start, count = int(row["loss_start"]) + 1, int(row["loss_count"])
@@ -106,26 +129,6 @@ class WhisperRows:
             prompt_tokens = len(transcripts.prompt(utterance.previous_text, self._targets.max_prompt_tokens + 1))
         return Measure(language, task, tokens, not (silent or inline), untrainable, timed_tokens, prompt_tokens, silent)
 
-    def _row(self, clips: Sequence[Clip], prompt: Sequence[int], tokens: Sequence[int], bucket: int) -> Row:
-        audio, start = np.zeros(self.limits.max_samples, np.float32), 0
-        for clip in clips:
-            audio[start : start + len(clip.samples)] = clip.samples
-            start += len(clip.samples)
-        padded = np.full(bucket, self._vocabulary.end, np.int32)
-        padded[: len(prompt) + len(tokens)] = [*prompt, *tokens]
-        # The padding is the end token, so only the count tells the two apart.
-        loss = {"loss_start": len(prompt), "loss_count": max(len(tokens) - 1, 0)}
-        return {"audio": audio, "tokens": padded} | {name: np.array(value, np.int32) for name, value in loss.items()}
-
-    def _prefix(self, utterance: Utterance) -> list[int]:
-        """Built from ids, as the tokenizer's own prefix is state that threads would share."""
-        vocabulary = self._vocabulary
-        if not vocabulary.multilingual:
-            return [vocabulary.start, vocabulary.no_timestamps]
-        language, task = self._language_and_task(utterance.language, utterance.task)
-        task_token = vocabulary.special(f"<|{task}|>")
-        return [vocabulary.start, self.languages.tokens[language], task_token, vocabulary.no_timestamps]
-
     def _resolve(self, language: str | None, task: str | None) -> tuple[str, str]:
         language, task = language or self._targets.language, task or self._targets.task or TASKS[0]
         if task not in TASKS:
@@ -137,6 +140,4 @@ class WhisperRows:
                     "Choose a multilingual model, without .en in its name."
                 )
             return "en", task
-        if language is None:
-            raise InputError("No language is given. Pass --language, or give each row a 'language' column.")
-        return self.languages.resolve(language), task
+        return self.languages.resolve(language) if language else "", task

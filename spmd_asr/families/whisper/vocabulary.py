@@ -89,7 +89,7 @@ class Vocabulary:
         return DroppingEncoder(model["vocab"], model["merges"])
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self.end])).strip()
+        return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self.end]))
 
 
 def _tokenizer_definition(files: ModelFiles) -> dict[str, Any]:

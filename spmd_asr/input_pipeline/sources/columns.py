@@ -1,6 +1,8 @@
 """Finds our columns among a corpus's own, and makes an utterance of a row."""
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -31,6 +33,8 @@ USUAL_NAMES = {
     "segments": (),
 }
 _SPANS = (("start", "end"), ("start_time", "end_time"), ("offset", "end"))
+# Read again from a manifest of ours, these would be taken for the audio, the text or a place in the audio.
+_NEVER_OWN = {*USUAL_NAMES, *USUAL_NAMES["audio"], *USUAL_NAMES["text"], *(name for span in _SPANS for name in span)}
 
 
 class _Layout(NamedTuple):
@@ -68,6 +72,16 @@ def names_for(column: str, chosen: Mapping[str, str | None]) -> tuple[str, ...]:
 def time_names(chosen: Mapping[str, str | None]) -> set[str]:
     usual = {name for span in _SPANS for name in span}
     return usual.union(*(names_for(column, chosen) for column in ("offset", "duration", "end")))
+
+
+def own_columns(row: Mapping[str, Any]) -> str | None:
+    """The row's other texts, numbers and truth values, each as it was typed, in a JSON object."""
+    own = {}
+    for name, value in row.items():
+        if isinstance(name, str) and value is not None and plain(name) not in _NEVER_OWN:
+            with contextlib.suppress(ValueError):
+                own[name] = json.dumps(value) if isinstance(value, bool | float) else values.string(value, name)
+    return json.dumps(own) if own else None
 
 
 class Columns:

@@ -8,23 +8,26 @@ from collections.abc import Iterator, Sequence
 from spmd_asr import settings, storage
 from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.sources import audio_paths, detection, hooks
-from spmd_asr.input_pipeline.sources.columns import Columns
+from spmd_asr.input_pipeline.sources.columns import Columns, own_columns
 from spmd_asr.input_pipeline.sources.reader import RawRow, Reader, Shard
 from spmd_asr.input_pipeline.utterance import Utterance
 
 # These choose files or weigh rows. The reader's fingerprint covers what is in the files.
-_NOT_IN_FINGERPRINT = {"path", "format", "config", "revision", "split", "cache_dir", "audio_root", "weight"}
+_NOT_IN_FINGERPRINT = {"path", "name", "format", "config", "revision", "split", "cache_dir", "audio_root", "weight"}
 
 
-def open_corpus(source: settings.Source, default_splits: Sequence[str] = (), *, streaming: bool = False) -> "Corpus":
+def open_corpus(
+    source: settings.Source, default_splits: Sequence[str] = (), *, streaming: bool = False, own_columns: bool = False
+) -> "Corpus":
     """If the corpus has splits and `source` names none, the first of `default_splits` that it has is taken."""
-    return Corpus(source, *detection.detect(source, default_splits, streaming=streaming))
+    return Corpus(source, *detection.detect(source, default_splits, streaming=streaming), own_columns=own_columns)
 
 
 class Corpus:
-    def __init__(self, source: settings.Source, name: str, reader: Reader) -> None:
-        self.source = source
-        self.name = name
+    def __init__(self, source: settings.Source, name: str, reader: Reader, *, own_columns: bool = False) -> None:
+        """With `own_columns`, utterances keep the columns that we have no use for. Training does without."""
+        self.source, self._keeps_own_columns = source, own_columns
+        self.name = source.name or name
         self.root = storage.locate(source.audio_root) if source.audio_root else reader.root
         self.mapper_dropped = 0
         self._reader = reader
@@ -67,6 +70,8 @@ class Corpus:
                 self.mapper_dropped += 1
                 return None
             utterance = self._columns.utterance(row, raw)
+            if self._keeps_own_columns:
+                utterance.own_columns = own_columns(row)
         except ValueError as error:
             raise InputError(f"{self.where(raw)}: {error}") from error
         if raw.file != self._file:

@@ -26,6 +26,7 @@ INDEX_SCHEMA = pa.schema(
         "task": pa.string(),
         "previous_text": pa.string(),
         "segments": pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()})),
+        "own_columns": pa.string(),
         "source_file": pa.string(),
         "source_line": pa.int64(),
         "source_audio": pa.string(),
@@ -74,7 +75,7 @@ class PreparedReader:
                 batches = arrow_files.parquet(file).iter_batches(4096, use_threads=False)
                 for line, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                     row["audio"] = Embedded(row.pop("shard"), row.pop("part"))
-                    yield RawRow(row, INDEX, line)
+                    yield RawRow(json.loads(row.pop("own_columns", None) or "{}") | row, INDEX, line)
         except (FileNotFoundError, ValueError) as error:
             raise InputError(f"{path} is missing or damaged. Copy the folder again, or prepare it anew.") from error
 

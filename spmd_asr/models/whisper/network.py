@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from spmd_asr.models.layers import (
     Table,
     parameter,
 )
-from spmd_asr.models.stack import Execution, run_layers, stack_layers, unstack_layers
+from spmd_asr.models.stack import Execution, run_layers, stack_layers
 from spmd_asr.models.whisper.architecture import Architecture
 from spmd_asr.partitioning import constrain
 
@@ -70,15 +69,15 @@ class DecoderLayer(Layer):
         return self.feed_forward(x + dropout(heard, self.arch.dropout, fold(keys, 5)), keys)
 
     def step(
-        self, x: jax.Array, position: jax.Array, written: KeysAndValues, heard: KeysAndValues
+        self, x: jax.Array, slot: int | jax.Array, visible: jax.Array, written: KeysAndValues, heard: KeysAndValues
     ) -> tuple[jax.Array, KeysAndValues]:
-        """One position, given the keys and values of the tokens `written` before it and of the audio `heard`."""
+        """Adds `x` to the keys and values `written` so far, from `slot` on. `heard` has those of the audio."""
         normed = self.self_attn_layer_norm(x)
         key, value = (
-            jax.lax.dynamic_update_slice_in_dim(cached, new, position, axis=2)
+            jax.lax.dynamic_update_slice_in_dim(cached, new, slot, axis=2)
             for cached, new in zip(written, self.self_attn.keys_and_values(normed), strict=True)
         )
-        x += self.self_attn.from_cache(normed, (key, value), jnp.arange(key.shape[2]) <= position)
+        x += self.self_attn.from_cache(normed, (key, value), visible)
         x += self.encoder_attn.from_cache(self.encoder_attn_layer_norm(x), heard)
         return self.feed_forward(x, None), (key, value)
 
@@ -122,16 +121,20 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: jax.Array, encoded: jax.Array, keys: Keys | None) -> jax.Array:
         """[batch, length] tokens to the logits of the token after each."""
-        x = dropout(self.embed(tokens, 0), self.arch.dropout, fold(keys, 0))
+        x = dropout(self.embed(tokens), self.arch.dropout, fold(keys, 0))
         x = run_layers(
             self.layers, x, encoded, keys=fold(keys, 1), layerdrop=self.arch.decoder_layerdrop, execution=self.execution
         )
         return self.logits(x)
 
-    def embed(self, tokens: jax.Array, first_position: int | jax.Array) -> jax.Array:
-        table = constrain(self.embed_tokens.embedding[...], ("vocab", None))
-        positions = jax.lax.dynamic_slice_in_dim(self.embed_positions.embedding[...], first_position, tokens.shape[1])
-        return constrain((constrain(table[tokens], HIDDEN) + positions).astype(self.execution.dtype), HIDDEN)
+    def embed(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """Without `positions`, each row starts at 0."""
+        table, places = (
+            constrain(self.embed_tokens.embedding[...], ("vocab", None)),
+            self.embed_positions.embedding[...],
+        )
+        places = places[: tokens.shape[1]] if positions is None else constrain(places, (None, None))[positions]
+        return constrain((constrain(table[tokens], HIDDEN) + places).astype(self.execution.dtype), HIDDEN)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """Float32 [batch, length, padded vocabulary]. Callers must ignore the padding."""
@@ -151,35 +154,6 @@ class Whisper(nnx.Module):
 
     def decode(self, tokens: jax.Array, encoded: jax.Array, keys: Keys | None = None) -> jax.Array:
         return self.decoder(tokens, encoded, fold(keys, 1))
-
-
-class CachedDecoder(NamedTuple):
-    """Decodes one position at a time. Layers are unstacked once here, as slicing them at each step copies them."""
-
-    decoder: Decoder
-    layers: list[DecoderLayer]
-    heard: list[KeysAndValues]
-
-    @classmethod
-    def listening_to(cls, encoded: jax.Array, network: Whisper) -> "CachedDecoder":
-        layers = unstack_layers(network.decoder.layers)
-        return cls(network.decoder, layers, [layer.encoder_attn.keys_and_values(encoded) for layer in layers])
-
-    def empty_cache(self, length: int) -> list[KeysAndValues]:
-        key = self.heard[0][0]
-        batch, heads, _, depth = key.shape
-        empty = constrain(jnp.zeros((batch, heads, length, depth), key.dtype), ("batch", "heads", None, None))
-        return [(empty, empty) for _ in self.layers]
-
-    def step(
-        self, tokens: jax.Array, position: jax.Array, cache: list[KeysAndValues]
-    ) -> tuple[jax.Array, list[KeysAndValues]]:
-        """The logits that follow `tokens`, which are [batch] and stand at `position`, and the cache with them in it."""
-        x, updated = self.decoder.embed(tokens[:, None], position), []
-        for layer, written, heard in zip(self.layers, cache, self.heard, strict=True):
-            x, written = layer.step(x, position, written, heard)
-            updated.append(written)
-        return self.decoder.logits(x)[:, 0], updated
 
 
 def _sinusoids(length: int, width: int) -> jax.Array:

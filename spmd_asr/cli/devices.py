@@ -1,0 +1,21 @@
+"""What every job on the accelerators starts and ends with."""
+
+import contextlib
+import importlib.metadata
+from collections.abc import Iterator
+
+from spmd_asr import hardware, storage
+from spmd_asr.cli.bindings import common_to_all_hosts
+from spmd_asr.settings import Settings
+from spmd_asr.training import cluster
+
+
+@contextlib.contextmanager
+def on_devices(command: str, settings: Settings) -> Iterator[None]:
+    """Starts the accelerators and joins the other hosts, which must run the same command."""
+    hardware.apply_compiler_flags(settings.hardware)
+    with cluster.joined(settings.cluster), storage.full_disk_explained():
+        versions = {name: importlib.metadata.version(name) for name in ("spmd-asr", "jax")}
+        common = {"command": command, **versions, **common_to_all_hosts(settings)}
+        cluster.check_agreement(common, "Install the same versions, and give every host the same command.")
+        yield

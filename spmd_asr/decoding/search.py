@@ -1,0 +1,109 @@
+"""Greedy search, beam search and sampling as one loop, for any model that gives logits a position at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Step = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+"""(tokens [batch, beams], the tokens before them, the beam that each extends, cache) to (logits, cache)."""
+
+Rules = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+"""(log-probabilities, tokens so far, their count) to the same with minus infinity for what may not come next."""
+
+
+class Wishes(NamedTuple):
+    """Each is [batch]."""
+
+    room: jax.Array  # the most new tokens; 0 for a padding row
+    temperature: jax.Array  # above 0, each beam is a sample of its own
+    keys: jax.Array
+
+
+class Beams(NamedTuple):
+    tokens: jax.Array  # [batch, beams, length], filled out with the end token
+    score: jax.Array  # [batch, beams]; minus infinity for an empty place
+    log_prob: jax.Array  # the sum over the tokens, each among those that the rules allowed
+
+    def take(self, places: jax.Array) -> "Beams":
+        return Beams(*(jax.vmap(lambda row, chosen: row[chosen])(array, places) for array in self))
+
+
+class _State(NamedTuple):
+    taken: jax.Array  # steps
+    live: Beams
+    ended: Beams  # best first
+    open: jax.Array  # [batch]
+    logits: jax.Array
+    cache: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """Beams are scored and stopped as in Transformers: a sum of log-probabilities over length ** `length_penalty`."""
+
+    step: Step
+    rules: Rules
+    end: int
+    beams: int = 1
+    length_penalty: float = 1.0
+
+    def __call__(self, logits: jax.Array, cache: Any, wishes: Wishes, length: int) -> tuple[jax.Array, jax.Array]:
+        """From the [batch, vocabulary] `logits` of the first token: each row's best tokens, and their `log_prob`."""
+        shape = (len(logits), self.beams)
+        empty = Beams(jnp.full((*shape, length), self.end), jnp.full(shape, -jnp.inf), jnp.zeros(shape))
+        # A search starts from one beam, or it would find the same best token in each.
+        starts = (jnp.arange(self.beams) == 0) | (wishes.temperature[:, None] > 0)
+        live = empty._replace(score=jnp.where(starts, 0.0, empty.score))
+        state = _State(jnp.int32(0), live, empty, wishes.room > 0, jnp.repeat(logits[:, None], self.beams, 1), cache)
+        ended = jax.lax.while_loop(lambda state: state.open.any(), lambda s: self._extend(s, wishes), state).ended
+        return ended.tokens[:, 0], ended.log_prob[:, 0]
+
+    def _extend(self, state: _State, wishes: Wishes) -> _State:
+        count, beams = state.taken + 1, self.beams
+        candidates, parents = self._candidates(state, wishes)
+        token, penalty = candidates.tokens[:, :, state.taken], count.astype(jnp.float32) ** self.length_penalty
+        ends = (token == self.end) | (count >= wishes.room[:, None])
+
+        finishes = ends & (jnp.arange(ends.shape[1]) < beams) & state.open[:, None]
+        finished = candidates._replace(score=jnp.where(finishes, candidates.score / penalty, -jnp.inf))
+        pool = Beams(*(jnp.concatenate(parts, axis=1) for parts in zip(state.ended, finished, strict=True)))
+        ended = pool.take(jax.lax.top_k(pool.score, beams)[1])
+
+        score, places = jax.lax.top_k(jnp.where(ends, -jnp.inf, candidates.score), beams)
+        live = candidates.take(places)._replace(score=score)
+        still_open = state.open & (score[:, 0] / penalty > ended.score[:, -1])
+        parents = jnp.take_along_axis(parents, places, axis=1)
+        logits, cache = self.step(live.tokens[:, :, state.taken], state.taken, parents, state.cache)
+        return _State(count, live, ended, still_open, logits, cache)
+
+    def _candidates(self, state: _State, wishes: Wishes) -> tuple[Beams, jax.Array]:
+        """The best extensions, best first, and the beam of each. Twice as many as beams, as some may end."""
+        live = state.live
+        log_probs = self.rules(jax.nn.log_softmax(state.logits), live.tokens, state.taken)
+        tokens = _draw(log_probs, wishes, state.taken)[..., None]
+        gains = jnp.take_along_axis(log_probs, tokens, axis=-1)
+        if self.beams > 1:
+            samples = wishes.temperature[:, None, None] > 0
+            best_gains, best_tokens = jax.lax.top_k(log_probs, self.beams + 1)
+            gains = jnp.where(samples, jnp.where(jnp.arange(self.beams + 1) == 0, gains, -jnp.inf), best_gains)
+            tokens = jnp.where(samples, tokens, best_tokens)
+        allowed = jax.nn.logsumexp(log_probs, axis=-1, keepdims=True)
+        scores, log_prob = live.score[..., None] + gains, live.log_prob[..., None] + gains - allowed
+        batch, beams, each = gains.shape
+        score, places = jax.lax.top_k(scores.reshape(batch, -1), beams * min(each, 2))
+        token, log_prob = (jnp.take_along_axis(one.reshape(batch, -1), places, axis=1) for one in (tokens, log_prob))
+        parents = places // each
+        return Beams(live.take(parents).tokens.at[:, :, state.taken].set(token), score, log_prob), parents
+
+
+def _draw(log_probs: jax.Array, wishes: Wishes, count: jax.Array) -> jax.Array:
+    """A token for each beam: the likeliest at temperature 0. Noise is made only if some row needs it."""
+
+    def sample() -> jax.Array:
+        noise = jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, count), log_probs.shape[1:]))
+        return (log_probs + wishes.temperature[:, None, None] * noise(wishes.keys)).argmax(axis=-1)
+
+    return jax.lax.cond((wishes.temperature > 0).any(), sample, lambda: log_probs.argmax(axis=-1))

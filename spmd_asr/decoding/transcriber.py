@@ -1,0 +1,157 @@
+"""Runs a recognizer over many recordings at once, on any mesh.
+
+Each row of the batch is a lane, which takes its recordings one after another and a window at a time. Every host
+follows all lanes and gets all results, so they need no other agreement. Each reads only the audio of its own lanes.
+"""
+
+import dataclasses
+import heapq
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from spmd_asr import partitioning, settings
+from spmd_asr.decoding.recognizer import Ending, Phrase, Recognizer, Recording, Window
+from spmd_asr.input_pipeline import audio
+from spmd_asr.input_pipeline.rows import RowLimits
+from spmd_asr.models.parameters import Params
+from spmd_asr.storage import Location
+
+log = logging.getLogger(__name__)
+
+_NO_AUDIO = np.zeros(0, np.float32)
+
+
+class Job(NamedTuple):
+    root: Location  # that the path of its audio starts from
+    recording: Recording
+    to_end: bool = False  # its length is the file's own
+
+
+Event = tuple[int, Phrase | Ending | None]
+"""A job's number, with each of its phrases in order and then its `Ending`, or None where its audio fails."""
+
+
+class Transcriber:
+    def __init__(
+        self, recognizer: Recognizer, limits: RowLimits, mesh: Mesh, evaluation: settings.Evaluation, threads: int
+    ) -> None:
+        self._recognizer, self._limits, self._mesh, self._threads = recognizer, limits, mesh, threads
+        self._batch_size = evaluation.batch_size or evaluation.per_device_batch_size * partitioning.batch_shards(mesh)
+        partitioning.check_batch_size("Evaluation.batch_size", self._batch_size, mesh)
+
+        def decode(params: Params, batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            return recognizer.run(params, batch) | {"unreadable": batch["unreadable"]}
+
+        self._decode = jax.jit(decode, out_shardings=partitioning.sharding(mesh))
+
+    def rows_for(self, recordings: int) -> int:
+        """The batch size that serves so many, without rows that would only ever be padding."""
+        shards = partitioning.batch_shards(self._mesh)
+        return min(self._batch_size, shards * max(1, math.ceil(recordings / shards)))
+
+    def __call__(
+        self, params: Params, jobs: Sequence[Job], rows: int, on_progress: Callable[[int, int], None]
+    ) -> Iterator[Event]:
+        """`on_progress` gets the whole seconds of audio done and in all, after each batch."""
+        local, rate = partitioning.local_rows(self._mesh, rows), self._limits.sample_rate
+        total, done = sum(job.recording.samples for job in jobs), 0
+        with ThreadPoolExecutor(self._threads) as pool:
+            lanes = [
+                _Lane(_Session(n, jobs[n], self._recognizer, pool if row in local else None, rate) for n in numbers)
+                for row, numbers in enumerate(_share_out(jobs, rows, self._limits.max_samples))
+            ]
+            while busy := [(row, lane) for row, lane in enumerate(lanes) if lane.current]:
+                results = self._run(params, [lane.current for lane in lanes], local)
+                for row, lane in busy:
+                    events, heard = lane.answer({name: values[row] for name, values in results.items()})
+                    done += heard
+                    yield from events
+                seconds = math.ceil(total / rate)
+                on_progress(done * seconds // max(total, 1), seconds)
+
+    def _run(self, params: Params, sessions: Sequence["_Session | None"], local: Sequence[int]) -> dict[str, Any]:
+        shape, rows = self._recognizer.shape([session.window for session in sessions if session]), []
+        for session in map(sessions.__getitem__, local):
+            samples = session.samples.result() if session else _NO_AUDIO
+            window = session.window if session and samples is not None else None
+            row = self._recognizer.row(window, _NO_AUDIO if samples is None else samples, shape)
+            rows.append(row | {"unreadable": np.array(samples is None)})
+        stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        return dict(jax.device_get(self._decode(params, partitioning.global_batch(self._mesh, len(sessions), stacked))))
+
+
+class _Session:
+    """One recording. Its audio is read as soon as a window is asked for, by the host that has a `pool` for it."""
+
+    window: Window
+    samples: Future[np.ndarray | None]
+
+    def __init__(self, number: int, job: Job, recognizer: Recognizer, pool: Executor | None, rate: int) -> None:
+        self.number, self._job, self._pool, self._rate = number, job, pool, rate
+        self._listening, self._span, self.settled = recognizer.listen(job.recording), (-1, -1), 0
+        self._want(next(self._listening))  # type: ignore[arg-type]
+
+    def answer(self, result: dict[str, Any]) -> list[Phrase | Ending | None]:
+        events: list[Phrase | Ending | None] = []
+        try:
+            step = None if result["unreadable"] else self._listening.send(result)
+            while isinstance(step, Phrase):
+                events.append(step)
+                step = next(self._listening)
+        except StopIteration as stop:
+            step = stop.value
+        if isinstance(step, Window):
+            self._want(step)
+            return events
+        self.settled = self._job.recording.samples
+        return [*events, step]
+
+    def _want(self, window: Window) -> None:
+        self.window, self.settled = window, window.start
+        if self._pool and window[:2] != self._span:
+            self._span, self.samples = window[:2], self._pool.submit(self._read, window)
+
+    def _read(self, window: Window) -> np.ndarray | None:
+        root, (whole, samples, *_), to_end = self._job
+        offset, duration = whole.offset + window.start / self._rate, window.samples / self._rate
+        part = dataclasses.replace(whole, offset=offset, duration=duration)
+        try:
+            return audio.read_audio(root, part, self._rate, to_end=to_end and window.start + window.samples >= samples)
+        except audio.UnreadableAudioError as error:
+            log.warning("Skipping %s: %s", whole.id, error)
+            return None
+
+
+class _Lane:
+    """Holds the next recording too, whose audio is read while the devices work."""
+
+    def __init__(self, sessions: Iterator[_Session]) -> None:
+        self._sessions = sessions
+        self.current, self._next = next(sessions, None), next(sessions, None)
+
+    def answer(self, result: dict[str, Any]) -> tuple[list[Event], int]:
+        """Also how many more samples are settled."""
+        assert self.current
+        session, before = self.current, self.current.settled
+        events = session.answer(result)
+        if events and not isinstance(events[-1], Phrase):
+            self.current, self._next = self._next, next(self._sessions, None)
+        return [(session.number, event) for event in events], session.settled - before
+
+
+def _share_out(jobs: Sequence[Job], lanes: int, window: int) -> list[list[int]]:
+    """Longest first, so that lanes end together, and the rows of a batch need about the same padding."""
+    shares: list[list[int]] = [[] for _ in range(lanes)]
+    loads = [(0, lane) for lane in range(lanes)]
+    for number in sorted(range(len(jobs)), key=lambda number: -jobs[number].recording.samples):
+        load, lane = loads[0]
+        heapq.heapreplace(loads, (load + math.ceil(jobs[number].recording.samples / window), lane))
+        shares[lane].append(number)
+    return shares

@@ -1,0 +1,90 @@
+"""One pass of Whisper over a batch of windows: the language, the chance of silence, the loss and the text."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spmd_asr import settings
+from spmd_asr.decoding.search import Search, Wishes
+from spmd_asr.decoding.whisper_rules import WhisperRules
+from spmd_asr.families.whisper.export import SUPPRESSION_LISTS
+from spmd_asr.families.whisper.objective import WhisperObjective
+from spmd_asr.families.whisper.rows import UNKNOWN_LANGUAGE
+from spmd_asr.families.whisper.vocabulary import Vocabulary
+from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.models.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from spmd_asr.models.parameters import Params
+from spmd_asr.models.whisper.cached_decoder import Cache, CachedDecoder
+from spmd_asr.models.whisper.features import log_mel
+
+_LATEST_START_TICKS = 50
+
+
+class WindowDecoder:
+    def __init__(
+        self,
+        objective: WhisperObjective,
+        files: ModelFiles,
+        vocabulary: Vocabulary,
+        decoding: settings.Decoding,
+        max_new_tokens: int,
+    ) -> None:
+        self._objective, self._vocabulary, self._decoding = objective, vocabulary, decoding
+        self._max_new_tokens = max_new_tokens
+        self._ids = ids = np.arange(objective.arch.padded_vocab_size)
+        stated = files.json(CONFIG) | files.json(GENERATION_CONFIG)
+        never, not_first = (np.isin(ids, stated.get(name) or []) for name in SUPPRESSION_LISTS)
+        is_time = (ids >= vocabulary.first_timestamp) & (ids < objective.arch.vocab_size)
+        allowed = ((ids <= vocabulary.end) | is_time) & ~never
+        latest_start = vocabulary.first_timestamp + (stated.get("max_initial_timestamp_index") or _LATEST_START_TICKS)
+        self._rules = WhisperRules(
+            vocabulary.end, vocabulary.first_timestamp, latest_start, allowed, allowed & ~not_first
+        )
+
+    def __call__(self, params: Params, batch: Batch) -> dict[str, jax.Array]:
+        """What no row of the batch needs is left out of it, and so out of the program: `detect`, `timed`, `tokens`."""
+        network, prefix = self._objective.blueprint.bind(params), batch["prefix"]
+        encoded = network.encode(log_mel(batch["audio"], self._objective.arch.num_mel_bins))
+        decoder, results = CachedDecoder.listening_to(encoded, network), {}
+        language = self._detect_language(decoder, len(prefix)) if "detect" in batch else jnp.zeros_like(prefix[:, 0])
+
+        def in_its_language(tokens: jax.Array) -> jax.Array:
+            return jnp.where(tokens == UNKNOWN_LANGUAGE, language[:, None], tokens)
+
+        if "tokens" in batch:
+            targets = batch | {"tokens": in_its_language(batch["tokens"])}
+            results["loss"] = self._objective.row_losses(network.decode(targets["tokens"], encoded), targets, 0.0)
+            results["loss_count"] = batch["loss_count"]
+        return results | {"language": language} | self._search(decoder, in_its_language(prefix), batch)
+
+    def _detect_language(self, decoder: CachedDecoder, rows: int) -> jax.Array:
+        states, _ = decoder.start(jnp.full((rows, 1), self._vocabulary.start), jnp.ones(rows, int), beams=1, steps=0)
+        is_language = np.isin(self._ids, list(self._vocabulary.languages.values()))
+        return jnp.where(is_language, self._logits(decoder, states)[:, 0], -jnp.inf).argmax(axis=-1)
+
+    def _search(self, decoder: CachedDecoder, prefix: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        vocabulary, beams = self._vocabulary, self._decoding.beams
+        states, cache = decoder.start(prefix, batch["prefix_length"], beams, self._max_new_tokens)
+        at_start = jnp.take_along_axis(states, (prefix == vocabulary.start).argmax(axis=1)[:, None, None], axis=1)
+        logits = self._logits(decoder, jnp.concatenate([at_start, states[:, -1:]], axis=1))
+
+        def step(*arguments: Any) -> tuple[jax.Array, Cache]:
+            states, cache = decoder.step(*arguments)
+            return self._logits(decoder, states), cache
+
+        def rules(*arguments: jax.Array) -> jax.Array:
+            plain = self._rules.plain(*arguments)
+            if "timed" not in batch:
+                return plain
+            return jnp.where(batch["timed"][:, None, None], self._rules.timed(*arguments), plain)
+
+        wishes = Wishes(batch["room"], batch["temperature"], jax.vmap(jax.random.key)(batch["seed"]))
+        search = Search(step, rules, vocabulary.end, beams, self._decoding.length_penalty)
+        tokens, log_prob = search(logits[:, 1], cache, wishes, self._max_new_tokens)
+        no_speech = jax.nn.softmax(logits[:, 0])[:, vocabulary.no_speech]
+        return {"tokens": tokens, "log_prob": log_prob, "no_speech": no_speech}
+
+    def _logits(self, decoder: CachedDecoder, states: jax.Array) -> jax.Array:
+        return jnp.where(self._ids < self._objective.arch.vocab_size, decoder.decoder.logits(states), -jnp.inf)

@@ -1,0 +1,70 @@
+"""Whisper's decoder, a few tokens at a time.
+
+The beams of a row share one cache, and each sees only its own ancestors in it. So a search never copies keys or
+values, and the audio and the prefix are held once for all beams.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from spmd_asr.models.layers import KeysAndValues
+from spmd_asr.models.stack import unstack_layers
+from spmd_asr.models.whisper.network import Decoder, DecoderLayer, Whisper
+from spmd_asr.partitioning import constrain
+
+
+class Cache(NamedTuple):
+    written: list[KeysAndValues]  # for each layer
+    visible: jax.Array  # [batch, beams, slots]
+    prefix_lengths: jax.Array  # [batch]
+
+
+class CachedDecoder(NamedTuple):
+    """Layers are unstacked once here, as slicing them at each step copies them."""
+
+    decoder: Decoder
+    layers: list[DecoderLayer]
+    heard: list[KeysAndValues]
+
+    @classmethod
+    def listening_to(cls, encoded: jax.Array, network: Whisper) -> Self:
+        layers = unstack_layers(network.decoder.layers)
+        return cls(network.decoder, layers, [layer.encoder_attn.keys_and_values(encoded) for layer in layers])
+
+    def start(self, prefix: jax.Array, lengths: jax.Array, beams: int, steps: int) -> tuple[jax.Array, Cache]:
+        """The states at `prefix`, which is [batch, width] and padded on the left, and a cache for `steps` more."""
+        key, (batch, width) = self.heard[0][0], prefix.shape
+        places, slots = jnp.arange(width), jnp.arange(beams * steps + width)
+        empty = jnp.zeros((batch, key.shape[1], len(slots), key.shape[3]), key.dtype)
+        empty = constrain(empty, ("batch", "heads", None, None))
+        # The prefix takes the last slots. Padding sees itself alone.
+        padding, own = (width - lengths)[:, None, None], beams * steps + places[:, None]
+        visible = (slots <= own) & (slots >= jnp.minimum(beams * steps + padding, own))
+        positions = jnp.maximum(places - padding[:, 0], 0)
+        states, written = self._extend(prefix, positions, beams * steps, visible, [(empty, empty)] * len(self.layers))
+        return states, Cache(written, jnp.repeat(visible[:, -1:], beams, axis=1), lengths)
+
+    def step(self, tokens: jax.Array, count: jax.Array, parents: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        """The states at `tokens`, which are [batch, beams] and follow `count` tokens of the beams `parents`."""
+        beams, slots = cache.visible.shape[1:]
+        own = jnp.arange(slots) == count * beams + jnp.arange(beams)[:, None]
+        visible = jnp.take_along_axis(cache.visible, parents[..., None], axis=1) | own
+        positions = (cache.prefix_lengths + count)[:, None]
+        states, written = self._extend(tokens, positions, count * beams, visible, cache.written)
+        return states, Cache(written, visible, cache.prefix_lengths)
+
+    def _extend(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        slot: int | jax.Array,
+        visible: jax.Array,
+        written: list[KeysAndValues],
+    ) -> tuple[jax.Array, list[KeysAndValues]]:
+        x, updated = self.decoder.embed(tokens, positions), []
+        for layer, own, heard in zip(self.layers, written, self.heard, strict=True):
+            x, own = layer.step(x, slot, visible[:, None], own, heard)
+            updated.append(own)
+        return x, updated

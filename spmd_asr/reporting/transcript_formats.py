@@ -1,0 +1,112 @@
+"""A transcript as text, subtitles or JSON, written a phrase at a time so that none is held in memory."""
+
+import html
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import IO, Any, Protocol
+
+from spmd_asr.decoding.recognizer import Phrase
+
+# SubRip has no escapes. After this invisible character, players no longer see a tag or a time.
+_WORD_JOINER = "\u2060"
+
+
+class TranscriptWriter(Protocol):
+    def add(self, phrase: Phrase) -> None: ...
+
+    def finish(self, about: dict[str, Any]) -> None: ...
+
+
+def phrase_json(phrase: Phrase) -> dict[str, Any]:
+    def timed(start: float, end: float, text: str) -> dict[str, Any]:
+        return {"start": round(start, 3), "end": round(end, 3), "text": text.strip()}
+
+    words = {"words": [timed(*word) for word in phrase.words]} if phrase.words else {}
+    return timed(*phrase[:3]) | {"confidence": round(phrase.confidence, 4)} | words
+
+
+class _Text:
+    """One line."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._started = stream, False
+
+    def add(self, phrase: Phrase) -> None:
+        text = re.sub(r"\s+", " ", phrase.text)
+        self._stream.write(self._escape(text if self._started else text.lstrip()))
+        self._started = True
+
+    def finish(self, about: dict[str, Any]) -> None:
+        self._stream.write("\n")
+
+    def _escape(self, text: str) -> str:
+        return text
+
+
+class _JsonString(_Text):
+    def _escape(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+class _Json:
+    """One object on one line. The whole text comes last, and waits in a temporary file."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._comma = stream, ""
+        self._spool = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115 (closed by `finish`)
+        self._text = _JsonString(self._spool)
+        stream.write('{"segments": [')
+
+    def add(self, phrase: Phrase) -> None:
+        self._stream.write(self._comma + json.dumps(phrase_json(phrase), ensure_ascii=False))
+        self._comma = ", "
+        self._text.add(phrase)
+
+    def finish(self, about: dict[str, Any]) -> None:
+        self._stream.write(f'], {json.dumps(about, ensure_ascii=False)[1:-1]}, "text": "')
+        with self._spool as spool:
+            spool.seek(0)
+            shutil.copyfileobj(spool, self._stream)
+        self._stream.write('"}\n')
+
+
+class _SubRip:
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._cues = stream, 0
+
+    def add(self, phrase: Phrase) -> None:
+        self._cues += 1
+        text = re.sub(r"[<{\\]|-(?=->)", lambda found: found[0] + _WORD_JOINER, " ".join(phrase.text.split()))
+        self._stream.write(f"{self._cues}\n{_times(phrase, ',')}\n{text}\n\n")
+
+    def finish(self, about: dict[str, Any]) -> None:
+        pass
+
+
+class _WebVtt(_SubRip):
+    def __init__(self, stream: IO[str]) -> None:
+        super().__init__(stream)
+        stream.write("WEBVTT\n\n")
+
+    def add(self, phrase: Phrase) -> None:
+        self._stream.write(f"{_times(phrase, '.')}\n{html.escape(' '.join(phrase.text.split()), quote=False)}\n\n")
+
+
+def _times(phrase: Phrase, point: str) -> str:
+    """A cue must end after it starts."""
+    start = round(1000 * phrase.start)
+    return " --> ".join(
+        f"{time // 3_600_000:02}:{time // 60_000 % 60:02}:{time // 1000 % 60:02}{point}{time % 1000:03}"
+        for time in (start, max(round(1000 * phrase.end), start + 1))
+    )
+
+
+FORMATS: dict[str, Callable[[IO[str]], TranscriptWriter]] = {
+    "txt": _Text,
+    "srt": _SubRip,
+    "vtt": _WebVtt,
+    "json": _Json,
+}

@@ -1,0 +1,34 @@
+"""How audio becomes text."""
+
+import dataclasses
+
+from spmd_asr.settings.validation import Count, Group, Positive, Share, Text
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding(Group):
+    """Whisper's search, wherever it transcribes. Batch sizes and the cap on tokens are under `Evaluation`."""
+
+    beams: Count = 1
+    """1 is greedy search. Above temperature 0, this many samples are drawn and the best is kept."""
+    length_penalty: float = 1.0
+    """A beam's score is its summed log-probability over its length to this power."""
+    prompt: Text | None = None
+    """Text that every window is told came before it, such as names and terms in their right spelling."""
+    condition_on_previous_text: bool = False
+    """Prompt each window with the text before it, and a row's first with its `previous_text`. Style gets steadier,
+    but one mistake can spread."""
+    timestamps: bool | None = None
+    """None asks for them for subtitles, JSON and labels, and for audio longer than the model's window. Without them,
+    long audio is cut every 30 s, even inside a word."""
+    fallback: bool | None = None
+    """Decode a window again at `temperatures` if its text repeats itself or is unsure, and skip windows without
+    speech. None does so except when scoring a clip that fits one window."""
+    temperatures: tuple[Positive, ...] = (0.2, 0.4, 0.6, 0.8, 1.0)
+    """Tried in turn after temperature 0. If all fail, the likeliest text that does not repeat itself is kept."""
+    max_compression_ratio: Positive = 2.4
+    """Text that zlib shrinks by more than this counts as repeating itself."""
+    min_log_prob: float = -1.0
+    """Text whose tokens have a lower mean log-probability counts as unsure."""
+    no_speech_chance: Share = 0.6
+    """An unsure window is skipped if the model gives silence a higher chance than this. 1 skips none."""

@@ -1,0 +1,123 @@
+"""An indexed corpus as jobs for the transcriber, and what comes back as scores and predictions."""
+
+import dataclasses
+import functools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmd_asr import settings
+from spmd_asr.decoding.recognizer import Ending, Phrase, Recording
+from spmd_asr.decoding.transcriber import Event, Job
+from spmd_asr.errors import without_keys
+from spmd_asr.input_pipeline import audio
+from spmd_asr.input_pipeline.index import MAPPER, Index, check_unreadable
+from spmd_asr.input_pipeline.rows import RowLimits
+from spmd_asr.input_pipeline.sources.columns import plain
+from spmd_asr.input_pipeline.utterance import Utterance
+from spmd_asr.scoring.normalizers import Normalizer
+from spmd_asr.scoring.outcome import Outcome, Role
+from spmd_asr.scoring.scores import Pair, Scores, written_language
+
+_USUAL_GROUPS = ("language", "task", "speaker")
+_MOST_USUAL_VALUES = 100
+
+
+class Heard(NamedTuple):
+    phrases: list[Phrase]
+    ending: Ending
+
+    @property
+    def text(self) -> str:
+        return "".join(phrase.text for phrase in self.phrases).strip()
+
+
+def collect(events: Iterable[Event]) -> dict[int, Heard]:
+    """By job, without those whose audio failed."""
+    phrases, heard = defaultdict(list), {}
+    for number, event in events:
+        if isinstance(event, Phrase):
+            phrases[number].append(event)
+        elif event is not None:
+            heard[number] = Heard(phrases.pop(number, []), event)
+    return heard
+
+
+def columns_of(utterance: Utterance) -> dict[str, str | None]:
+    """What a row can be grouped by, under plain names."""
+    own = {plain(name): value for name, value in json.loads(utterance.own_columns or "{}").items()}
+    return own | {name: getattr(utterance, name) or None for name in _USUAL_GROUPS}
+
+
+class ScoredSet:
+    def __init__(self, index: Index, role: Role, limits: RowLimits) -> None:
+        self.name, self.role, self.index, self._limits = index.corpus.name, role, index, limits
+        self._utterances, tokens, samples = index.utterances(), index.column("tokens"), index.column("samples")
+        with_loss = (tokens <= limits.buckets[-1]) & (samples <= limits.max_samples)
+        longest, to_end = int(tokens[with_loss].max(initial=1)), index.table["to_end"].to_pylist()
+        self._examples = np.flatnonzero(index.table["fault"].is_null().to_numpy()).tolist()
+        self.jobs = [
+            Job(index.corpus.root, Recording(self._utterances[n], int(samples[n]), with_loss[n], longest), to_end[n])
+            for n in self._examples
+        ]
+        self.written_languages = Counter(written_language(u.language or "", u.task or "") for u in self._utterances)
+
+    @functools.cached_property
+    def columns(self) -> set[str]:
+        return {name for utterance in self._utterances for name in columns_of(utterance)}
+
+    def score(
+        self,
+        events: Iterable[Event],
+        spoken_text: Callable[[str], str],
+        normalizer: Normalizer,
+        evaluation: settings.Evaluation,
+        data: settings.Data,
+    ) -> Outcome:
+        heard = {self._examples[job]: one for job, one in sorted(collect(events).items())}
+        unreadable = len(self.index) - len(heard)
+        check_unreadable(unreadable, len(self.index), data, str(self.index.corpus.source.path))
+        rows = [
+            dataclasses.replace(utterance, language=heard[n].ending.language or utterance.language)
+            if n in heard
+            else utterance
+            for n, utterance in enumerate(self._utterances)
+        ]
+        pairs = [
+            Pair(spoken_text(rows[n].text), one.text, rows[n].language or "", rows[n].task or "", *one.ending[1:3])
+            for n, one in heard.items()
+        ]
+        columns, places = list(map(columns_of, rows)), {example: place for place, example in enumerate(heard)}
+
+        def values(column: str) -> list[str | None]:
+            return [columns[example].get(plain(column)) for example in heard]
+
+        scores = Scores(pairs, normalizer, values(evaluation.resample_by) if evaluation.resample_by else ())
+        groups = self._groups(evaluation.group_by, values)
+        results = scores.summary() | {
+            "unreadable": unreadable,
+            "long_form": int((self.index.column("samples")[list(heard)] > self._limits.max_samples).sum()),
+            "dropped_by_mapper": self.index.summary.dropped[MAPPER],
+            "groups": {column: scores.by_group(values(column)) for column in groups},
+        }
+        predictions = []
+        for n, row in enumerate(rows):
+            errors, length = scores.of_one(places[n]) if n in heard else (None, None)
+            line: dict[str, Any] = {"id": without_keys(row.id), "set": self.name, "reference": row.text}
+            line |= {"hypothesis": heard[n].text if n in heard else None, "errors": errors, "length": length}
+            shown = (column for column in ("language", "speaker", *groups) if column not in line)
+            predictions.append(line | {column: columns[n].get(plain(column)) for column in shown})
+        return Outcome(self.name, self.role, results, predictions, lambda n: scores.edits(places[n]), self._audio)
+
+    def _groups(self, wanted: Sequence[str] | None, values: Callable[[str], list[str | None]]) -> list[str]:
+        if wanted is None:
+            return [column for column in _USUAL_GROUPS if 1 < len(set(values(column))) <= _MOST_USUAL_VALUES]
+        return [column for column in wanted if plain(column) in self.columns]
+
+    def _audio(self, example: int, seconds: float) -> tuple[np.ndarray, int]:
+        whole, rate = self._utterances[example], self._limits.sample_rate
+        start = dataclasses.replace(whole, duration=min(whole.duration or seconds, seconds))
+        return audio.read_audio(self.index.corpus.root, start, rate), rate
