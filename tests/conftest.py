@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 from pathlib import Path
 
@@ -10,11 +11,27 @@ from spmd_asr.training.compilation_cache import use_compilation_cache
 from tests.samples import corpus, small_whisper
 
 # Small models spend their time compiling, and these flags cut that to a third. They leave XLA's own passes on.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"  # for subprocesses, which start with nothing compiled
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+# Long files start first and quick ones last, so that the workers finish together.
+FIRST = ("training/test_hosts", "test_install", "isolated/", "training/test_chaos", "launch/test_tpu_pod", "training/")
+LAST = ("launch/", "inspection/", "input_pipeline/")
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        matches = (n for n, start in enumerate(FIRST + LAST) if item.nodeid.startswith(f"tests/{start}"))
+        return next(matches, len(FIRST) - 0.5)
+
+    items.sort(key=place)
+    gc.freeze()  # or each full collection would walk all of PyTorch, Transformers and JAX
 
 
 @pytest.fixture(scope="session", autouse=True)

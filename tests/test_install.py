@@ -13,10 +13,9 @@ from tests.samples import runs
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def run(*command, cwd=None):
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_", "XLA_"))
-    }
+def run(*command, cwd=None, without=()):
+    hidden = ("PYTHONPATH", "GIT_", *without)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
@@ -54,7 +53,10 @@ def test_the_wheel_runs_the_demo(source, environment, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
     install(environment, *(tmp_path / "dist").glob("*.whl"))
     shorter = ["--steps", 1, "--gin_param", "Evaluation.max_new_tokens=2", "--gin_param", "Evaluation.at_start=False"]
-    assert "WER after" in run(environment / "spmd-asr", "demo", *shorter, cwd=tmp_path).stdout
+    shorter += ["--gin_param", "Data.eval_limit=2", "--gin_param", "Evaluation.batch_size=2"]
+    assert "WER after" in run(environment / "spmd-asr", "demo", *shorter, cwd=tmp_path, without=["XLA_"]).stdout
+    (corpus,) = environment.parent.glob("lib/*/site-packages/spmd_asr/demo_corpus")
+    assert runs.contents(corpus) == runs.contents(ROOT / "spmd_asr" / "demo_corpus")
     assert runs.weights(tmp_path / "runs" / "demo")
 
 

@@ -12,6 +12,7 @@ from spmd_asr.cli.bindings import load_settings
 from tests.launch.fakes.gcloud import signal_trainer
 from tests.launch.rig import AWKWARD, ROOT, is_alive, wait_for, write_command
 from tests.samples import runs
+from tests.samples.hosts import HOST
 
 TRAIN = ("--workdir", "gs://bucket/run")
 
@@ -345,10 +346,10 @@ def test_a_missing_login_is_reported_at_once(pod, cloud):
 
 def test_the_real_trainer_finishes_through_a_preemption(machine, cloud, train_command):
     pod = Pod(machine, ROOT)
-    write_command(machine.bin / "spmd-asr", sys.executable, "-m", "spmd_asr")
+    write_command(machine.bin / "spmd-asr", sys.executable, "-P", HOST)
     workdir, steps = machine.folder / "shared mount", 24
     variables = {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
-    variables["JAX_COMPILATION_CACHE_DIR"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
+    variables |= {name: value for name, value in os.environ.items() if name.startswith(("JAX_", "XLA_"))}
     options = ["--spot", "--poll-seconds=0.5", *(f"--env={name}" for name in variables)]
     supervisor = pod.run(*options, train=train_command(workdir, "--steps", steps)[1:], **variables)
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+HOST = Path(__file__).with_name("host.py")
 PATIENCE_SECONDS = 600
 
 
@@ -39,7 +41,7 @@ class Hosts:
             flags, variables = found(port, len(commands), host)
             variables |= {"JAX_NUM_CPU_DEVICES": 2, "JAX_PLATFORMS": "cpu"}
             variables |= {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-            program = f"host = {host}\n{prelude}\nimport runpy; runpy.run_module('spmd_asr', run_name='__main__')"
+            program = f"import runpy; runpy.run_path({str(HOST)!r})['run']({prelude!r}, host={host})"
             self._logs.append(tempfile.NamedTemporaryFile())  # noqa: SIM115 (lives as long as this object)
             self.processes.append(
                 subprocess.Popen(

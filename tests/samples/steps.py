@@ -1,5 +1,6 @@
 """The compiled step by itself, on a chosen mesh."""
 
+import functools
 import math
 
 import jax
@@ -40,21 +41,26 @@ class Stepper:
         chosen = settings.Optimizer(**{"learning_rate": 1e-3} | optimizer)
         optimizer = make_optimizer(chosen, family.parameters)
         abstract = abstract_state(family.parameters, optimizer, self.mesh)
-        with jax.set_mesh(self.mesh):
-            self.state = create_state(family.initial_params(abstract.params, 0), family.parameters, optimizer, abstract)
+        self._family, self._optimizer, self._abstract = family, optimizer, abstract
         schedule = make_schedule(chosen, steps)
         self._step = make_train_step(
             family, optimizer, schedule, abstract, micro_batches=micro_batches, clip_norm=chosen.clip_norm
         )
 
+    @functools.cached_property
+    def state(self):
+        with jax.set_mesh(self.mesh):
+            params = self._family.initial_params(self._abstract.params, 0)
+            return create_state(params, self._family.parameters, self._optimizer, self._abstract)
+
     def __call__(self, rows):
         with jax.set_mesh(self.mesh):
-            self.state, report = self._step(*self._arguments(rows))
+            self.state, report = self._step(self.state, *self._arguments(rows))
         return jax.device_get(report)
 
     def traced(self, rows):
         with jax.set_mesh(self.mesh):
-            return self._step.trace(*self._arguments(rows))
+            return self._step.trace(self._abstract, *self._arguments(rows))
 
     def compiled(self, rows):
         with jax.set_mesh(self.mesh):
@@ -65,7 +71,7 @@ class Stepper:
 
     def _arguments(self, rows):
         batch = partitioning.global_batch(self.mesh, len(rows["audio"]), rows)
-        return self.state, batch, partitioning.from_each_host(self.mesh, np.array(Requests())), jax.random.key(0)
+        return batch, partitioning.from_each_host(self.mesh, np.array(Requests())), jax.random.key(0)
 
 
 def assert_close(actual, expected, tolerance):
