@@ -105,7 +105,15 @@ def make_parser() -> argparse.ArgumentParser:
         repeatable: dict[str, Any] = {"action": "append", "default": []}
         command.add_argument("--gin_file", metavar="FILE", help="a path or a shipped file; repeatable", **repeatable)
         command.add_argument("--gin_param", metavar="BINDING", help="'Name.field=value'; repeatable", **repeatable)
+    _add_convert(commands)
     return parser
+
+
+def _add_convert(commands: Any) -> None:
+    purpose = "Turn the flags of NB-Whisper's Flax script into a gin file."
+    command = commands.add_parser("convert", help=purpose, description=purpose, allow_abbrev=False)
+    command.add_argument("old", nargs="+", metavar="OLD", help="a shell script, a JSON file, or -- and then the flags")
+    command.add_argument("--output", metavar="FILE", help="a new file to write, in place of standard output")
 
 
 def _add_transcribe_flags(command: argparse.ArgumentParser) -> None:

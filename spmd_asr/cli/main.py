@@ -15,9 +15,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     set_up_logging()
     try:
         arguments = make_parser().parse_args(argv)
-        from spmd_asr.cli import commands  # JAX takes seconds to import, and --help should not wait for it
-
-        commands.run(arguments)
+        # JAX takes seconds to import, and neither --help nor `convert` should wait for it.
+        if arguments.command == "convert":
+            from spmd_asr.cli.convert import convert_command as run
+        else:
+            from spmd_asr.cli.commands import run
+        run(arguments)
     except StopError as stop:
         print(stop.report(), file=sys.stderr)
         return stop.exit_status
