@@ -12,11 +12,12 @@ from spmd_asr.errors import InputError
 from spmd_asr.migration import shell
 
 _REQUIRED = re.compile(r"--model[_-]name[_-]or[_-]path\b")
+_JSON = re.compile(r"""^\s*\[?\s*\{\s*["'}]""", re.MULTILINE)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 
 def from_text(text: str) -> dict[str, Any]:
-    if not re.match(r'\s*(\{\s*["\'}]|\[\s*["{])', text):
+    if _REQUIRED.search(text) or not _JSON.search(text):
         return from_words(_training_command(text))
     try:
         given = json.loads(text)

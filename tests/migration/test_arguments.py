@@ -76,6 +76,7 @@ def test_what_only_running_would_tell_stays_unknown(script, tmp_path, monkeypatc
         ("python run.py args.json", "no command in it has --model_name_or_path"),
         ("", "no command"),
         ('{"seed": 1,}', "not valid JSON"),
+        ('// small\n{\n"seed": 1}', "not valid JSON"),
         ('[{"seed": 1}]', "JSON list"),
     ],
 )
