@@ -118,12 +118,15 @@ def index_key(corpus: Corpus, examiner: Examiner) -> str:
     )
 
 
-def load_index(corpus: Corpus, examiner: Examiner, cache: Location | None = None, *, recheck: bool = False) -> Index:
+def load_index(
+    corpus: Corpus, examiner: Examiner, cache: Location | None = None, *, recheck: bool = False, key: str | None = None
+) -> Index:
     """Builds the index, or takes it from `cache`, so that a restart does not visit every audio file again.
 
     With `recheck`, a cached index that found unreadable files is built again, as they may have been mended.
+    A `key` from `index_key` spares hashing the corpus again.
     """
-    key = index_key(corpus, examiner)
+    key = key or index_key(corpus, examiner)
     index = _read_cache(corpus, cache, key) if cache else None
     if index is None or (recheck and index.summary.dropped[UNREADABLE]):
         index = _build(corpus, examiner, key)

@@ -81,10 +81,10 @@ class Indexer:
 
     def load(self, corpus: Corpus, *, training: bool) -> Index:
         examiner, cache = Examiner(self._rows, self._data, training=training), self._cache
-        load = functools.partial(load_index, corpus, examiner, cache)
+        with cluster.together():
+            key = index_key(corpus, examiner)
+        load = functools.partial(load_index, corpus, examiner, cache, key=key)
         if cache and not cluster.is_alone():
-            with cluster.together():
-                key = index_key(corpus, examiner)
             _check_same(training, key)
             cluster.on_leader(lambda: save_index(load(recheck=self._recheck), cache))
         with cluster.together():
