@@ -46,6 +46,11 @@ def without_keys(text: str) -> str:
     return re.sub(r"(https?://)(?:[^\s/@'\"]*@)?([^\s?'\"]*)(?:\?[^\s#'\",]*)?", r"\1\2", text)
 
 
+def without_addresses(text: str) -> str:
+    """For a `repr` that is compared between processes."""
+    return re.sub(" at 0x[0-9a-f]+", "", text)
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, and the errors that it was raised from."""
     while error is not None:

@@ -168,9 +168,9 @@ def write_json(path: Location, value: Any) -> None:
 
 def copy_files(source: Path, target: Location) -> None:
     """Each file under `source` appears whole, and other files in `target` stay."""
-    for file in filter(Path.is_file, source.rglob("*")):
-        with staged_file(target / file.relative_to(source)) as scratch:
-            shutil.copyfile(file, scratch)
+    for name in files_under(source):
+        with staged_file(target / name) as scratch:
+            shutil.copyfile(source / name, scratch)
 
 
 def move_folder(source: Location, target: Location) -> None:

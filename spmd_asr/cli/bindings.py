@@ -16,7 +16,7 @@ import optax
 
 from spmd_asr import storage
 from spmd_asr.cli.gin_errors import explain, explain_unused
-from spmd_asr.errors import InputError, check_format, without_keys
+from spmd_asr.errors import InputError, check_format, without_addresses, without_keys
 from spmd_asr.settings import GROUPS, Settings
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def common_to_all_hosts(settings: Settings) -> dict[str, str]:
         if binding in _PATHS + _PATHS_OR_HUB_NAMES + _CORPORA:
             common[binding] = "given" if value else "not given"
         elif binding not in _OF_ONE_LAUNCH:
-            common[binding] = re.sub(" at 0x[0-9a-f]+", "", repr(value))
+            common[binding] = without_addresses(repr(value))
     return common
 
 

@@ -7,11 +7,10 @@ holds the values that are resolved only once, and `rewind` notes one that is alr
 import json
 import logging
 import os
-import re
 from typing import Any
 
 from spmd_asr import settings
-from spmd_asr.errors import InputError
+from spmd_asr.errors import InputError, without_addresses
 from spmd_asr.input_pipeline.feed import Feed
 from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.checkpoints import DamagedCheckpointError
@@ -40,7 +39,7 @@ def describe_tuning(
     described = {f"Model.{field}": value for field, value in rates.items()}
     for field, value in vars(optimizer).items():
         hook = callable(value) and f"@{hook_name(value)} {getattr(value, 'keywords', {})}"
-        described[f"Optimizer.{field}"] = re.sub(" at 0x[0-9a-f]+", "", hook) if hook else value
+        described[f"Optimizer.{field}"] = without_addresses(hook) if hook else value
     described |= {f"Augmentation.{field}": value for field, value in vars(augmentation).items() if "speed" not in field}
     return described | {"Targets.label_smoothing": targets.label_smoothing}
 

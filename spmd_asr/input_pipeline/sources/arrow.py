@@ -15,21 +15,14 @@ class ArrowShard(FileShard):
 
     def read(self, file: Bytes, position: int, *, with_audio: bool) -> Iterator[tuple[RawRow, int]]:
         schema = arrow_files.stream_schema(self.path, file)
-        table, line = Table(schema, self.columns), 0
+        table, before = Table(schema, self), 0
         for offset, count in arrow_files.stream_batches(file):
-            skipped = min(max(0, position - line), count)
-            line += skipped
-            if skipped < count:
-                batch = arrow_files.stream_batch(self.path, file, offset, schema).slice(skipped)
-                part = functools.partial(_part, offset, skipped)
-                for columns in table.rows(batch, self.container, part, with_audio=with_audio):
-                    line += 1
-                    yield RawRow(columns, self.name, line), line
+            if before + count > max(position, before):
+                batch = arrow_files.stream_batch(self.path, file, offset, schema)
+                part = functools.partial(containers.part, "arrow", offset)
+                yield from table.rows(batch, before, position, part, with_audio=with_audio)
+            before += count
 
 
 class ArrowReader(ShardedReader):
     SHARD = ArrowShard
-
-
-def _part(offset: int, first: int, row: int, column: str) -> str:
-    return containers.part("arrow", offset, first + row, column)

@@ -1,21 +1,22 @@
 """Rows from Arrow record batches, as Parquet and Arrow files both give them."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from spmd_asr.input_pipeline import arrow_files
 from spmd_asr.input_pipeline.sources import columns
-from spmd_asr.input_pipeline.sources.reader import Embedded
+from spmd_asr.input_pipeline.sources.reader import Embedded, RawRow
+from spmd_asr.input_pipeline.sources.sharded import FileShard
 
 
 class Table:
-    """What each column of a schema is."""
+    """What each column of a schema is, in one shard."""
 
-    def __init__(self, schema: Any, chosen: Mapping[str, str | None]) -> None:
-        features = _features(schema)
+    def __init__(self, schema: Any, shard: FileShard) -> None:
+        self._shard, chosen, features = shard, shard.columns, _features(schema)
         ours = {name for column in columns.USUAL_NAMES.keys() - {"audio"} for name in columns.names_for(column, chosen)}
         self.audio: list[str] = []
         self.plain: list[str] = []
@@ -29,9 +30,14 @@ class Table:
             (self.audio if is_audio else self.plain).append(field.name)
 
     def rows(
-        self, batch: Any, container: str, part: Callable[[int, str], str], *, with_audio: bool
-    ) -> Iterator[dict[str, Any]]:
-        """`batch` may lack the bytes of an audio column, which then count as present in every row."""
+        self, batch: Any, before: int, position: int, part: Callable[[int, str], str], *, with_audio: bool
+    ) -> Iterator[tuple[RawRow, int]]:
+        """The rows from `position` on, of a batch that has `before` rows before it. `part` gets a row's place in it.
+
+        `batch` may lack the bytes of an audio column, which then count as present in every row.
+        """
+        skipped = min(max(0, position - before), batch.num_rows)
+        batch = batch.slice(skipped)
         values = {name: self._plain(name, batch.column(name)) for name in self.plain}
         for row in range(batch.num_rows):
             cells = {name: column[row] for name, column in values.items()}
@@ -43,8 +49,9 @@ class Table:
                     cells[name] = path
                 else:
                     data = arrow_files.encoded(cell) if with_audio else None
-                    cells[name] = Embedded(container, part(row, name), path, data)
-            yield cells
+                    cells[name] = Embedded(self._shard.container, part(skipped + row, name), path, data)
+            line = before + skipped + row + 1
+            yield RawRow(cells, self._shard.name, line), line
 
     def _plain(self, name: str, column: Any) -> list[Any]:
         values = column.to_pylist()

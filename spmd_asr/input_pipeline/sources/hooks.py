@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from spmd_asr import settings, storage
-from spmd_asr.errors import InputError, StopError
+from spmd_asr.errors import InputError, StopError, without_addresses
 from spmd_asr.input_pipeline.sources.reader import RawRow, Shard
 
 
@@ -86,7 +86,7 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> str:
         return value.__name__
     if dataclasses.is_dataclass(value) or (callable(value) and hasattr(value, "__dict__")):
         return _code(type(value)) + inner(getattr(value, "__dict__", None))
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return without_addresses(repr(value))
 
 
 def _values_used(function: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class ParquetShard(FileShard):
 
     def read(self, file: Bytes, position: int, *, with_audio: bool) -> Iterator[tuple[RawRow, int]]:
         parquet = arrow_files.parquet(file)
-        table, line = Table(parquet.schema_arrow, self.columns), 0
+        table, line = Table(parquet.schema_arrow, self), 0
         for group in range(parquet.num_row_groups):
             first, end = line, line + parquet.metadata.row_group(group).num_rows
             if end <= max(position, first):
@@ -30,12 +30,9 @@ class ParquetShard(FileShard):
             for batch in parquet.iter_batches(
                 16 if with_audio else 1024, [group], table.plain + audio, use_threads=False
             ):
-                skipped = min(max(0, position - line), batch.num_rows)
-                line += skipped
                 part = functools.partial(_part, group, line - first)
-                for columns in table.rows(batch.slice(skipped), self.container, part, with_audio=with_audio):
-                    line += 1
-                    yield RawRow(columns, self.name, line), line
+                yield from table.rows(batch, line, position, part, with_audio=with_audio)
+                line += batch.num_rows
 
 
 class ParquetReader(ShardedReader):
