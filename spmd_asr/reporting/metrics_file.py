@@ -1,46 +1,35 @@
 """`metrics.jsonl`: one line for each logged step, however often the run restarts."""
 
 import json
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from spmd_asr import storage
+from spmd_asr.reporting.growing_file import GrowingFile
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics
+from spmd_asr.scoring.outcome import Outcome
 from spmd_asr.storage import Location
-
-_SECONDS_BETWEEN_REWRITES = 30
 
 
 class MetricsFile:
-    """A bucket cannot append, so there the file is written anew at intervals, and by `flush`."""
+    """The tracker that a resume relies on, and that the others catch up from."""
 
     def __init__(self, path: Location, last_step: int, *, writes: bool = True) -> None:
         """Leaves out the lines after `last_step`, whose steps will be taken again. Only reads, until `flush`."""
-        self._path, self._writes = path, writes
-        kept = [line for line in read_metrics(path) if line["step"] <= last_step]
-        self.last_step: int | None = kept[-1]["step"] if kept else None
-        self._lines = [json.dumps(line) + "\n" for line in kept]
-        self._stale, self._written_at = True, time.monotonic()
+        self.earlier = [line for line in read_metrics(path) if line["step"] <= last_step]
+        self.last_step: int | None = self.earlier[-1]["step"] if self.earlier else None
+        self._file = GrowingFile(path, b"".join(map(_encoded, self.earlier))) if writes else None
 
-    def append(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
         self.last_step = step
-        if not self._writes:
-            return
-        self._lines.append(json.dumps({"step": step, **metrics}) + "\n")
-        if storage.in_bucket(self._path):
-            self._stale = True
-            if time.monotonic() - self._written_at > _SECONDS_BETWEEN_REWRITES:
-                self.flush()
-        elif self._stale:
-            self.flush()
-        else:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(self._lines[-1])
+        if self._file:
+            self._file.append(_encoded({"step": step, **metrics}))
 
     def flush(self) -> None:
-        if self._stale and self._writes:
-            storage.write_text(self._path, "".join(self._lines))
-            self._stale, self._written_at = False, time.monotonic()
+        if self._file:
+            self._file.flush()
+
+    def close(self, ending: Ending) -> None:
+        self.flush()
 
 
 def read_metrics(path: Location) -> list[dict[str, Any]]:
@@ -51,3 +40,18 @@ def read_metrics(path: Location) -> list[dict[str, Any]]:
         except ValueError:
             continue  # cut short by a kill
     return lines
+
+
+def scores_in(lines: Iterable[Metrics], role: str) -> dict[str, dict[int, dict[str, Any]]]:
+    """The results of each set in that role, by step."""
+    sets: dict[str, dict[int, dict[str, Any]]] = {}
+    for line in lines:
+        for key, value in line.items():
+            if key.startswith(f"{role}/"):
+                name, _, score = key.removeprefix(f"{role}/").rpartition("/")
+                sets.setdefault(name, {}).setdefault(line["step"], {})[score] = value
+    return sets
+
+
+def _encoded(line: Metrics) -> bytes:
+    return json.dumps(line).encode() + b"\n"

@@ -1,0 +1,175 @@
+"""`report.html`: curves, scores and the worst utterances, in one file. All that comes from the data is escaped."""
+
+import heapq
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from spmd_asr import storage
+from spmd_asr.errors import without_keys
+from spmd_asr.input_pipeline.audio import UnreadableAudioError
+from spmd_asr.reporting import markup
+from spmd_asr.reporting.markup import text
+from spmd_asr.reporting.metrics_file import scores_in
+from spmd_asr.reporting.plots import Points, curves
+from spmd_asr.reporting.scores import ROLES, SCORES, cell, present
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo
+from spmd_asr.scoring.outcome import Edit, Outcome
+from spmd_asr.storage import Location
+
+_SECONDS_BETWEEN_WRITES = 300
+_LONGEST_AUDIO_SECONDS = 30.0
+_MOST_GROUPS = 50
+_COUNTS = {"substitutions": "Substituted", "deletions": "Deleted", "insertions": "Inserted", "examples": "Examples"}
+_STYLE = """
+.spmd-asr h1 { margin-bottom: 0 }
+.spmd-asr figure { display: inline-block; vertical-align: top; width: 330px; max-width: 100%; margin: 1em 4px 0 0 }
+.spmd-asr figcaption { margin-left: 46px }
+.spmd-asr .scores { font-variant-numeric: tabular-nums; overflow-x: auto; overflow-wrap: normal }
+.spmd-asr .scores :is(td, th):not(:first-child) { text-align: end; white-space: nowrap }
+.spmd-asr audio { height: 36px; width: 280px }
+.spmd-asr del { background: #e5484d33 }
+.spmd-asr ins { background: #2f9e6e33 }
+@media (max-width: 40rem) { .spmd-asr .worst td { display: block } .spmd-asr .worst td + td { border: 0 } }
+"""
+
+
+class RunReport:
+    """A tracker that holds nothing when it is opened, and so is given the whole run."""
+
+    last_step: int | None = None
+
+    def __init__(self, path: Location, run: RunInfo, worst_utterances: int) -> None:
+        self._path, self._run, self._worst = path, run, worst_utterances
+        self._lines: list[Metrics] = []
+        self._scored: dict[tuple[str, str], tuple[int, Outcome]] = {}
+        self._sections: dict[tuple[str, str], str] = {}
+        self._written_at = time.monotonic()
+
+    def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
+        self._lines.append({"step": step, **metrics})
+        for outcome in outcomes:
+            self._scored[outcome.role, outcome.name] = step, outcome
+            self._sections[outcome.role, outcome.name] = _section(outcome, self._worst)
+        if outcomes or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self._write()
+
+    def close(self, ending: Ending) -> None:
+        self._write()
+
+    def _write(self) -> None:
+        run, self._written_at = self._run, time.monotonic()
+        rows = {f"{_title(outcome)}, step {step:,}": outcome.results for step, outcome in self._scored.values()}
+        settings = "".join(
+            f"<tr><td>{text(key)}</td><td>{text(value)}</td></tr>" for key, value in run.settings.items()
+        )
+        parts = [
+            f"<small>{text(' · '.join(filter(None, (run.description, _progress(self._lines, run)))))}</small>",
+            _scores("Set", rows),
+            f"<div>{''.join(curves(title, series) for title, series in _series(self._lines).items())}</div>",
+            *self._sections.values(),
+            f"<details><summary>Settings</summary><table>{settings}</table></details>",
+        ]
+        _write(self._path, run.name, parts)
+
+
+def write_evaluation_report(path: Location, model: str, outcomes: Sequence[Outcome], worst_utterances: int) -> None:
+    scores = _scores("Set", {outcome.name: outcome.results for outcome in outcomes})
+    _write(path, model, [scores, *(_section(outcome, worst_utterances, outcome.name) for outcome in outcomes)])
+
+
+def _write(path: Location, title: str, parts: Iterable[str]) -> None:
+    storage.write_text(path, markup.document(title, markup.styled([f"<h1>{text(title)}</h1>", *parts], _STYLE)))
+
+
+def _title(outcome: Outcome) -> str:
+    return f"{outcome.name} ({ROLES[outcome.role]})"
+
+
+def _progress(lines: Sequence[Metrics], run: RunInfo) -> str:
+    last = lines[-1] if lines else {"step": 0}
+    facts = [f"Step {last['step']:,} of {run.settings['Run.steps']:,}"]
+    for key, what in (("train/audio_seconds", "of speech"), ("time/train_seconds", "of training")):
+        if seconds := last.get(key):
+            facts.append(f"{seconds / 3600:,.1f} h {what}" if seconds >= 3600 else f"{seconds / 60:.1f} min {what}")
+    return " · ".join(facts)
+
+
+def _series(lines: Sequence[Metrics]) -> dict[str, dict[str, Points]]:
+    """The curves of each plot."""
+    sets = scores_in(lines, "eval")
+
+    def logged(key: str) -> dict[str, Points]:
+        return {"training": [(line["step"], line[key]) for line in lines if line.get(key) is not None]}
+
+    def scored(key: str) -> dict[str, Points]:
+        return {
+            f"{name} (validation)": [(step, scores[key]) for step, scores in by.items() if scores.get(key) is not None]
+            for name, by in sets.items()
+        }
+
+    return {
+        "Loss": logged("train/loss") | scored("loss"),
+        **{SCORES[key]: scored(key) for key in ("wer", "cer", "bleu")},
+        "Learning rate": logged("train/learning_rate"),
+        "Gradient norm": logged("train/grad_norm"),
+        "Speed: seconds of speech a second": logged("time/audio_seconds_per_second"),
+    }
+
+
+def _scores(heading: str, rows: Mapping[str, Mapping[str, Any]]) -> str:
+    if not rows:
+        return ""
+    columns = present(SCORES | _COUNTS, rows.values())
+    lines = [f"<tr><th>{text(heading)}</th>{''.join(f'<th>{title}</th>' for title in columns.values())}</tr>"]
+    for name, results in rows.items():
+        cells = "".join(f"<td>{cell(results, key)}{_interval(results, key)}</td>" for key in columns)
+        lines.append(f'<tr><td dir="auto">{text(name)}</td>{cells}</tr>')
+    return f'<div class="scores"><table>{"".join(lines)}</table></div>'
+
+
+def _interval(results: Mapping[str, Any], key: str) -> str:
+    bounds = results.get(f"{key}_interval")
+    return f' <small title="bootstrap interval">{bounds[0]:.1f}–{bounds[1]:.1f}</small>' if bounds else ""
+
+
+def _section(outcome: Outcome, worst_utterances: int, title: str | None = None) -> str:
+    parts = [f"<h2>{text(title or _title(outcome))}</h2>"]
+    if unreadable := outcome.results.get("unreadable"):
+        parts.append(f"<p>{unreadable:,} clip(s) could not be read, and are not scored.</p>")
+    for column, groups in outcome.results.get("groups", {}).items():
+        if len(groups) > 1:
+            worst_first = sorted(groups.items(), key=lambda group: -(group[1].get("wer") or 0))
+            parts.append(_scores(f"By {column}", dict(worst_first[:_MOST_GROUPS])))
+        if len(groups) > _MOST_GROUPS:
+            parts.append(f"<small>The {_MOST_GROUPS} worst of {len(groups):,}. results.json has all.</small>")
+    wrong = [place for place, prediction in enumerate(outcome.predictions) if prediction["errors"]]
+    if worst := heapq.nlargest(worst_utterances, wrong, key=lambda place: outcome.predictions[place]["errors"]):
+        legend = "<small>After normalising: <del>only in the reference</del> <ins>only in the hypothesis</ins></small>"
+        rows = "".join(_utterance(outcome, place) for place in worst)
+        parts += ["<h3>Utterances with the most errors</h3>", legend, f'<table class="worst">{rows}</table>']
+    return "\n".join(parts)
+
+
+def _utterance(outcome: Outcome, place: int) -> str:
+    prediction = outcome.predictions[place]
+    try:
+        player = markup.player(*outcome.audio(place, _LONGEST_AUDIO_SECONDS))
+    except (UnreadableAudioError, OSError) as error:
+        player = text(without_keys(str(error)))
+    about = (prediction.get(column) for column in ("id", "language", "speaker"))
+    facts = " · ".join([f"{prediction['errors']} error(s) in {prediction['length']}", *map(str, filter(None, about))])
+    originals = "".join(
+        f'<div class="transcript" dir="auto">{text(prediction[key])}</div>' for key in ("reference", "hypothesis")
+    )
+    return (
+        f'<tr><td class="player">{player}</td><td><div dir="auto">{" ".join(map(_edit, outcome.edits(place)))}</div>'
+        f"<details><summary><small>{text(without_keys(facts))}</small></summary>{originals}</details></td></tr>"
+    )
+
+
+def _edit(edit: Edit) -> str:
+    if edit.kind == "equal":
+        return text(edit.reference)
+    sides = (("del", edit.reference), ("ins", edit.hypothesis))
+    return " ".join(f"<{tag}>{text(words)}</{tag}>" for tag, words in sides if words)

@@ -1,0 +1,1 @@
+"""Where metrics and predictions go while a run trains."""

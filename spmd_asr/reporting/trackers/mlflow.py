@@ -1,0 +1,63 @@
+"""MLflow, through a client of its own, so that a user's active run is left alone."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from spmd_asr.reporting.trackers.tracker import TABLE_COLUMNS, Ending, Metrics, RunInfo, numbers, table_name, table_rows
+from spmd_asr.scoring.outcome import Outcome
+
+_ID_TAG, _STEP_TAG = "spmd_asr.run_id", "spmd_asr.last_step"
+_STATUS = {"finished": "FINISHED", "preempted": "KILLED", "failed": "FAILED"}
+_LONGEST_VALUE = 6000
+
+
+class MLflow:
+    """MLflow cannot take a step back, so steps that are taken again keep their first values."""
+
+    def __init__(self, experiment: str, run: RunInfo) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        import mlflow
+
+        self._client, self._entities = mlflow.MlflowClient(), mlflow.entities
+        known = self._client.get_experiment_by_name(experiment)
+        place = known.experiment_id if known else self._client.create_experiment(experiment)
+        found = self._client.search_runs([place], f"tags.`{_ID_TAG}` = '{run.id}'")
+        stored = found[0] if found else self._client.create_run(place, run_name=run.name, tags={_ID_TAG: run.id})
+        self._id = stored.info.run_id
+        self._client.update_run(self._id, status="RUNNING", name=run.name)
+        self._describe(run, stored.data.params, stored.data.tags)
+        self.last_step: int | None = int(stored.data.tags[_STEP_TAG]) if _STEP_TAG in stored.data.tags else None
+
+    def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
+        now = round(1000 * time.time())
+        batch = [self._entities.Metric(_name(key), value, now, step) for key, value in numbers(metrics).items()]
+        self._client.log_batch(self._id, batch, tags=[self._entities.RunTag(_STEP_TAG, str(step))])
+        for outcome in outcomes:
+            if outcome.predictions:
+                table = {"columns": TABLE_COLUMNS, "data": table_rows(outcome)}
+                self._client.log_dict(self._id, table, f"{_name(table_name(outcome))}/{step}.json")
+
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, _STATUS[ending])
+
+    def _describe(self, run: RunInfo, params: dict[str, str], tags: dict[str, Any]) -> None:
+        """A parameter can never change, so a resumed run's new value becomes a tag."""
+        values = {binding: str(value)[:_LONGEST_VALUE] for binding, value in run.settings.items()}
+        new = [self._entities.Param(key, value) for key, value in values.items() if key not in params]
+        notes = {
+            f"now.{key}": value
+            for key, value in values.items()
+            if params.get(key, value) != value or f"now.{key}" in tags
+        }
+        if run.description:
+            notes["mlflow.note.content"] = run.description[:_LONGEST_VALUE]
+        self._client.log_batch(self._id, params=new, tags=[self._entities.RunTag(*note) for note in notes.items()])
+
+
+def _name(key: str) -> str:
+    """MLflow refuses other characters, and names that would mean another path."""
+    return "/".join(re.sub(r"[^\w.\- ]|^\.|^$", "_", part) for part in key.split("/"))

@@ -1,0 +1,89 @@
+"""TensorBoard's event file. Its own package writes the records: tensorboardX would import PyTorch."""
+
+import io
+import itertools
+import struct
+import time
+from collections.abc import Iterator, Sequence
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.metadata import create_summary_metadata
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from spmd_asr import storage
+from spmd_asr.reporting.growing_file import GrowingFile
+from spmd_asr.reporting.markup import markdown_table, markdown_text
+from spmd_asr.reporting.trackers.tracker import TABLE_COLUMNS, Ending, Metrics, RunInfo, numbers, table_name, table_rows
+from spmd_asr.scoring.outcome import Outcome
+from spmd_asr.storage import Location
+
+_PREFIX = "events.out.tfevents.spmd_asr."
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4  # a record's length and its checksum; the checksum of its data
+_OPENING_EVENTS = 3
+
+
+class TensorBoard:
+    """One file holds the whole run, with one event for each step.
+
+    Where steps are taken again, a file without them follows under a later name, and its opening tells a running
+    TensorBoard to forget what it has read. The old file is emptied: were it removed, that reader would stall.
+    """
+
+    def __init__(self, folder: Location, run: RunInfo) -> None:
+        storage.remove_scratch(folder)
+        names = [name for name in storage.names_in(folder) if name.startswith(_PREFIX)]
+        stored = (folder / names[-1]).read_bytes() if names else b""
+        records, last = list(_records(stored)), -1 if run.last_step is None else run.last_step
+        kept = list(itertools.takewhile(lambda record: record[0] <= last, records[_OPENING_EVENTS:]))
+        self.last_step: int | None = kept[-1][0] if kept else None
+        steps = b"".join(data for _, data in kept)
+        if kept and b"".join(data for _, data in records[:_OPENING_EVENTS]) + steps == stored:
+            self._file = GrowingFile(folder / names.pop(), stored, stored=True)
+        else:
+            number = int(names[-1].removeprefix(_PREFIX)) + 1 if names else 1
+            self._file = GrowingFile(folder / f"{_PREFIX}{number:06d}", _opening(run) + steps)
+            self._file.flush()
+        for name in names[-2:]:  # two, in case the last attempt was killed just here
+            storage.write_text(folder / name, "")
+
+    def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
+        values = [Summary.Value(tag=key, simple_value=value) for key, value in numbers(metrics).items()]
+        for outcome in outcomes:
+            if rows := [["" if cell is None else cell for cell in row] for row in table_rows(outcome)]:
+                values.append(_text(table_name(outcome), markdown_table(TABLE_COLUMNS, rows)))
+        self._file.append(_record(step=step, summary=Summary(value=values)))
+
+    def close(self, ending: Ending) -> None:
+        self._file.flush()
+
+
+def _opening(run: RunInfo) -> bytes:
+    notes = markdown_text(run.name + (f": {run.description}" if run.description else ""))
+    about = _text("run", f"{notes}\n\n{markdown_table(('Setting', 'Value'), run.settings.items())}")
+    start = SessionLog(status=SessionLog.START)
+    return _record(file_version="brain.Event:2") + _record(session_log=start) + _record(summary=Summary(value=[about]))
+
+
+def _text(tag: str, markdown: str) -> Summary.Value:
+    metadata = create_summary_metadata(display_name=None, description=None)
+    return Summary.Value(tag=tag, metadata=metadata, tensor=make_tensor_proto(markdown))
+
+
+def _record(**fields: object) -> bytes:
+    with io.BytesIO() as file:
+        RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        return file.getvalue()
+
+
+def _records(stored: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each event's step and record, up to one that a kill cut short."""
+    start = 0
+    while start + _HEADER_BYTES <= len(stored):
+        (length,) = struct.unpack_from("<Q", stored, start)
+        end = start + _HEADER_BYTES + length + _FOOTER_BYTES
+        if not length or end > len(stored):
+            return
+        yield Event.FromString(stored[start + _HEADER_BYTES : end - _FOOTER_BYTES]).step, stored[start:end]
+        start = end
