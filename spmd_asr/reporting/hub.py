@@ -85,13 +85,14 @@ class Pusher:
             self._thread = threading.Thread(target=self._work, name="hub", daemon=True)
             self._thread.start()
 
-    def wait(self) -> None:
-        """Until the last snapshot is pushed, or its attempts are spent."""
+    def finish(self, seconds: float | None = None) -> bool:
+        """Whether, within that time, the last snapshot is pushed or its attempts are spent."""
         with self._changed:
             self._ending = True
             self._changed.notify()
         if self._thread:
-            self._thread.join()
+            self._thread.join(seconds)
+        return not (self._thread and self._thread.is_alive())
 
     def abandon(self) -> None:
         with self._changed:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from spmd_asr.reporting.growing_file import GrowingFile
-from spmd_asr.reporting.trackers.tracker import Ending, Metrics
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics, Tracker
 from spmd_asr.scoring.outcome import Outcome
 from spmd_asr.storage import Location
 
 
-class MetricsFile:
+class MetricsFile(Tracker):
     """The tracker that a resume relies on, and that the others catch up from."""
 
     def __init__(self, path: Location, last_step: int, *, writes: bool = True) -> None:

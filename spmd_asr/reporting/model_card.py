@@ -1,17 +1,57 @@
-"""The `README.md` of an export. It names no path of the machine that trained it."""
+"""The `README.md` of an export. It holds nothing about the machines that trained it, or how long they took."""
 
+import dataclasses
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
-from spmd_asr import storage
+from spmd_asr import settings, storage
+from spmd_asr.errors import InputError, check_format
 from spmd_asr.models.files import CARD, ModelFiles
+from spmd_asr.reporting.hub import is_hub_name
+from spmd_asr.reporting.markup import markdown_table, markdown_text
+from spmd_asr.reporting.metrics_file import scores_in
+from spmd_asr.reporting.scores import ROLES, SCORES, cell, present
+from spmd_asr.reporting.trackers.tracker import Metrics
+from spmd_asr.storage import Location
 
+FORMAT_VERSION = 1
 _FRONT_MATTER = re.compile(r"\A\s*---\s*\n(.*?)\n---", re.DOTALL)
-_INHERITED = ("license", "license_name", "license_link", "base_model")
+_LICENCE = ("license", "license_name", "license_link")
+_TASK = "automatic-speech-recognition"
+_INDEXED = ("wer", "cer", "bleu", "chrf")
+_MOST_HISTORY_ROWS = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What a workdir keeps for the cards of its exports, beside the metadata in `model_files`."""
+
+    name: str | None = None
+    repo: str | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    test_sets: list[str] = dataclasses.field(default_factory=list)
+    datasets: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # of scored sets from the Hub
+
+    def title_of(self, scored_set: str) -> str:
+        return f"{scored_set} ({ROLES['test' if scored_set in self.test_sets else 'eval']})"
+
+    @classmethod
+    def read(cls, path: Location) -> Self:
+        """Empty for a run that kept none."""
+        try:
+            stored = json.loads(path.read_bytes()) if path.exists() else {"format_version": FORMAT_VERSION}
+            check_format(path, stored.pop("format_version"), FORMAT_VERSION)
+            return cls(**stored)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged. Restore it, or delete it for a card without settings.") from error
+
+    def write(self, path: Location) -> None:
+        storage.write_json(path, {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
 
 
 def card_metadata(files: ModelFiles) -> dict[str, Any]:
@@ -25,30 +65,88 @@ def card_metadata(files: ModelFiles) -> dict[str, Any]:
     return metadata if isinstance(metadata, dict) else {}
 
 
-def derived_metadata(base: ModelFiles, languages: Sequence[str]) -> dict[str, Any]:
-    """For a model fine-tuned from `base`, whose licence it keeps."""
-    metadata = {key: value for key, value in card_metadata(base).items() if key in _INHERITED}
-    if not (Path(base.name).exists() or storage.in_bucket(base.name)):
-        metadata["base_model"] = base.name
-    about = {"library_name": "transformers", "pipeline_tag": "automatic-speech-recognition", "tags": ["spmd_asr"]}
-    return metadata | {"language": list(languages)} | about
+def derived_metadata(
+    base: ModelFiles, languages: Sequence[str], sources: Sequence[settings.Source], licence: str | None
+) -> dict[str, Any]:
+    """For a model fine-tuned from `base` on `sources`. It keeps the base's licence unless it is given one."""
+    inherited = card_metadata(base)
+    metadata = {"license": licence} if licence else {key: inherited[key] for key in _LICENCE if key in inherited}
+    codes = [language for language in languages if re.fullmatch("[a-z]{2,3}", language)]  # all that the Hub takes
+    metadata |= {
+        "base_model": next(filter(_is_on_hub, (base.name, inherited.get("base_model"))), None),
+        "language": codes,
+        "language_bcp47": [language for language in languages if language not in codes],
+        "datasets": sorted({str(source.path) for source in sources if _is_on_hub(source.path)}),
+        "library_name": "transformers",
+        "pipeline_tag": _TASK,
+        "tags": ["spmd_asr"],
+    }
+    return {key: value for key, value in metadata.items() if value}
 
 
-def write_card(path: Path, metadata: Mapping[str, Any], step: int, results: Mapping[str, Mapping[str, Any]]) -> None:
-    origin = f" from {_plain(str(metadata['base_model']))}" if "base_model" in metadata else ""
-    lines = [
-        f"---\n{yaml.safe_dump(dict(metadata), sort_keys=False)}---\n",
-        "# Speech recognition model\n",
+def hub_dataset(source: settings.Source) -> dict[str, str]:
+    """As `model-index` names it. Empty for a corpus that is not from the Hub."""
+    named = {"type": source.path, "config": source.config, "split": source.split, "revision": source.revision}
+    return {key: value for key, value in named.items() if value} if _is_on_hub(source.path) else {}
+
+
+def card_text(
+    metadata: Mapping[str, Any], recipe: Recipe, step: int, results: Mapping[str, Metrics], lines: Sequence[Metrics]
+) -> str:
+    """For the weights of `step`, which got `results`. `lines` are those of `metrics.jsonl`."""
+    title = recipe.name or "Speech recognition model"
+    scored = {name: scores for name, scores in results.items() if scores["examples"]}
+    origin = f" from {markdown_text(metadata['base_model'])}" if _is_on_hub(metadata.get("base_model")) else ""
+    parts = [
+        f"---\n{yaml.safe_dump({**metadata, **_model_index(title, scored, recipe)}, sort_keys=False)}---\n",
+        f"# {markdown_text(title)}\n",
         f"Trained{origin} for {step:,} steps with spmd_asr.\n",
+        "```python\nfrom transformers import pipeline\n",
+        f'pipeline("{_TASK}", "{recipe.repo or "path/to/this/folder"}")("speech.wav")\n```\n',
+        *_results(scored, recipe),
+        *_history([line for line in lines if line["step"] <= step]),
+        *_settings(recipe.settings),
     ]
-    if scored := {name: scores for name, scores in results.items() if scores["examples"]}:
-        lines += ["| Validation set | Examples | WER (%) | CER (%) |", "|---|---|---|---|"]
-        lines += [
-            f"| {_plain(name)} | {s['examples']} | {s['wer']:.2f} | {s['cer']:.2f} |" for name, s in scored.items()
-        ]
-    storage.write_text(path, "\n".join(lines).rstrip() + "\n")
+    return "\n".join(parts)
 
 
-def _plain(text: str) -> str:
-    """Escaped, so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
+def _is_on_hub(name: object) -> bool:
+    return is_hub_name(name) and not Path(str(name)).exists()
+
+
+def _model_index(title: str, scored: Mapping[str, Metrics], recipe: Recipe) -> dict[str, Any]:
+    results = [
+        {
+            "task": {"type": _TASK, "name": "Automatic Speech Recognition"},
+            "dataset": {"name": recipe.title_of(name), "type": name} | recipe.datasets.get(name, {}),
+            "metrics": [{"type": key, "name": SCORES[key], "value": round(scores[key], 2)} for key in keys],
+        }
+        for name, scores in scored.items()
+        if (keys := [key for key in _INDEXED if scores.get(key) is not None])
+    ]
+    metrics = [key for key in _INDEXED if any(scores.get(key) is not None for scores in scored.values())]
+    return {"metrics": metrics, "model-index": [{"name": title, "results": results}]} if results else {}
+
+
+def _results(scored: Mapping[str, Metrics], recipe: Recipe) -> list[str]:
+    columns = present({"examples": "Examples"} | SCORES, scored.values())
+    rows = [[recipe.title_of(name), *(cell(got, key) for key in columns)] for name, got in scored.items()]
+    note = "WER and CER are of normalised text, and the exact rates of text as it is written.\n"
+    return ["## Results\n", markdown_table(["Set", *columns.values()], rows), note] if rows else []
+
+
+def _history(lines: Sequence[Metrics]) -> list[str]:
+    parts, losses = [], {line["step"]: line.get("train/loss") for line in lines}
+    for name, by_step in scores_in(lines, "eval").items():
+        steps = list(by_step)
+        shown = sorted({*steps[:: -(-len(steps) // _MOST_HISTORY_ROWS)], steps[-1]})
+        scores = [by_step[step] | {"training_loss": losses[step]} for step in shown]
+        columns = present({"training_loss": "Training loss"} | SCORES, scores)
+        rows = [[step, *(cell(each, key) for key in columns)] for step, each in zip(shown, scores, strict=True)]
+        parts += [f"## History on {markdown_text(name)}\n", markdown_table(["Step", *columns.values()], rows)]
+    return parts
+
+
+def _settings(shown: Mapping[str, Any]) -> list[str]:
+    note = "Other settings that shape the model were at their defaults. Of a path, only the last part is shown.\n"
+    return ["## Settings\n", markdown_table(("Setting", "Value"), shown.items()), note] if shown else []

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmd_asr import storage
 from spmd_asr.errors import without_keys
@@ -13,10 +13,11 @@ from spmd_asr.reporting.markup import text
 from spmd_asr.reporting.metrics_file import scores_in
 from spmd_asr.reporting.plots import Points, curves
 from spmd_asr.reporting.scores import ROLES, SCORES, cell, present
-from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo, Tracker
 from spmd_asr.scoring.outcome import Edit, Outcome
 from spmd_asr.storage import Location
 
+REPORT = "report.html"
 _SECONDS_BETWEEN_WRITES = 300
 _LONGEST_AUDIO_SECONDS = 30.0
 _MOST_GROUPS = 50
@@ -34,40 +35,46 @@ _STYLE = """
 """
 
 
-class RunReport:
-    """A tracker that holds nothing when it is opened, and so is given the whole run."""
+class _Shown(NamedTuple):
+    title: str
+    results: Mapping[str, Any]
+    section: str
 
-    last_step: int | None = None
+
+class RunReport(Tracker):
+    """A tracker that holds nothing when it is opened, and so is given the whole run."""
 
     def __init__(self, path: Location, run: RunInfo, worst_utterances: int) -> None:
         self._path, self._run, self._worst = path, run, worst_utterances
         self._lines: list[Metrics] = []
-        self._scored: dict[tuple[str, str], tuple[int, Outcome]] = {}
-        self._sections: dict[tuple[str, str], str] = {}
+        self._shown: dict[str, _Shown] = {}
         self._written_at = time.monotonic()
 
     def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
         self._lines.append({"step": step, **metrics})
-        for outcome in outcomes:
-            self._scored[outcome.role, outcome.name] = step, outcome
-            self._sections[outcome.role, outcome.name] = _section(outcome, self._worst)
+        self.conclude(step, outcomes)
         if outcomes or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
             self._write()
+
+    def conclude(self, step: int, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            title = f"{outcome.name} ({ROLES[outcome.role]}), step {step:,}"
+            if outcome.name not in self._shown or self._shown[outcome.name].title != title:
+                self._shown[outcome.name] = _Shown(title, outcome.results, _section(title, outcome, self._worst))
 
     def close(self, ending: Ending) -> None:
         self._write()
 
     def _write(self) -> None:
         run, self._written_at = self._run, time.monotonic()
-        rows = {f"{_title(outcome)}, step {step:,}": outcome.results for step, outcome in self._scored.values()}
         settings = "".join(
             f"<tr><td>{text(key)}</td><td>{text(value)}</td></tr>" for key, value in run.settings.items()
         )
         parts = [
             f"<small>{text(' · '.join(filter(None, (run.description, _progress(self._lines, run)))))}</small>",
-            _scores("Set", rows),
+            _scores("Set", {shown.title: shown.results for shown in self._shown.values()}),
             f"<div>{''.join(curves(title, series) for title, series in _series(self._lines).items())}</div>",
-            *self._sections.values(),
+            *(shown.section for shown in self._shown.values()),
             f"<details><summary>Settings</summary><table>{settings}</table></details>",
         ]
         _write(self._path, run.name, parts)
@@ -75,15 +82,11 @@ class RunReport:
 
 def write_evaluation_report(path: Location, model: str, outcomes: Sequence[Outcome], worst_utterances: int) -> None:
     scores = _scores("Set", {outcome.name: outcome.results for outcome in outcomes})
-    _write(path, model, [scores, *(_section(outcome, worst_utterances, outcome.name) for outcome in outcomes)])
+    _write(path, model, [scores, *(_section(outcome.name, outcome, worst_utterances) for outcome in outcomes)])
 
 
 def _write(path: Location, title: str, parts: Iterable[str]) -> None:
     storage.write_text(path, markup.document(title, markup.styled([f"<h1>{text(title)}</h1>", *parts], _STYLE)))
-
-
-def _title(outcome: Outcome) -> str:
-    return f"{outcome.name} ({ROLES[outcome.role]})"
 
 
 def _progress(lines: Sequence[Metrics], run: RunInfo) -> str:
@@ -133,8 +136,8 @@ def _interval(results: Mapping[str, Any], key: str) -> str:
     return f' <small title="bootstrap interval">{bounds[0]:.1f}–{bounds[1]:.1f}</small>' if bounds else ""
 
 
-def _section(outcome: Outcome, worst_utterances: int, title: str | None = None) -> str:
-    parts = [f"<h2>{text(title or _title(outcome))}</h2>"]
+def _section(title: str, outcome: Outcome, worst_utterances: int) -> str:
+    parts = [f"<h2>{text(title)}</h2>"]
     if unreadable := outcome.results.get("unreadable"):
         parts.append(f"<p>{unreadable:,} clip(s) could not be read, and are not scored.</p>")
     for column, groups in outcome.results.get("groups", {}).items():

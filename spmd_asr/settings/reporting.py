@@ -51,7 +51,7 @@ class Hub(Group):
     private: bool = True
     """Whether a new repository is private. One that exists stays as it is."""
     every: Count | None = None
-    """Steps between pushes while the run trains. These steps are saved as well."""
+    """Steps between pushes while the run trains. These steps get a line of metrics as well."""
     squash_history: bool = False
     """After each push, erase all earlier commits of the main branch for good, so that old weights take no storage."""
     license: License | None = None

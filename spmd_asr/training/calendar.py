@@ -12,6 +12,7 @@ class Calendar:
     log_every: int
     checkpoints: settings.Checkpoints
     evaluation: settings.Evaluation | None
+    push_every: int | None = None
 
     def evaluates(self, step: int) -> bool:
         if self.evaluation is None:
@@ -24,7 +25,11 @@ class Calendar:
         return ("eval", "test") if self.evaluation.test_at == "evaluations" or step == self.steps else ("eval",)
 
     def logs(self, step: int) -> bool:
-        return self._due(step, self.log_every) or self.evaluates(step)
+        return self._due(step, self.log_every) or self.evaluates(step) or self.pushes(step)
+
+    def pushes(self, step: int) -> bool:
+        """Not the last, whose export is pushed."""
+        return self.push_every is not None and step < self.steps and self._due(step, self.push_every)
 
     def saves(self, step: int) -> bool:
         intervals = filter(None, (self.checkpoints.every, self.checkpoints.keep_every))

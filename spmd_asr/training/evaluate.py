@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError
+from spmd_asr.reporting.page import REPORT, write_evaluation_report
 from spmd_asr.reporting.progress import Display
 from spmd_asr.scoring.outcome import RESULTS, Outcome, write_outcomes
 from spmd_asr.settings import Settings
@@ -16,7 +17,7 @@ from spmd_asr.training.loaded_model import LoadedModel
 
 
 def evaluate(settings: Settings, output: Location | None) -> list[Outcome]:
-    """Scores the corpora of `Data.eval`, and writes `results.json` and `predictions.jsonl` in `output`."""
+    """Scores `Data.eval`, and writes `results.json`, `predictions.jsonl` and `report.html` in `output`."""
     if not settings.data.eval:
         raise InputError("--data is missing. Give it, or bind Data.eval.")
     with cluster.together():
@@ -31,8 +32,14 @@ def evaluate(settings: Settings, output: Location | None) -> list[Outcome]:
     with model.params() as params, Display() as display:
         cluster.on_leader(lambda: storage.make_folder(output) if output else None)
         outcomes = evaluator(params, ["eval"], display.evaluated)
-    cluster.on_leader(lambda: write_outcomes(output, outcomes) if output else None)
+    cluster.on_leader(lambda: _write(output, outcomes, settings) if output else None)
     return outcomes
+
+
+def _write(output: Location, outcomes: Sequence[Outcome], settings: Settings) -> None:
+    write_outcomes(output, outcomes)
+    title = settings.tracking.run_name or "/".join(str(settings.model.name).split("/")[-2:])
+    write_evaluation_report(output / REPORT, title, outcomes, settings.tracking.worst_utterances)
 
 
 def _check_no_other_results(results: Location, names: Sequence[str]) -> None:
@@ -40,5 +47,7 @@ def _check_no_other_results(results: Location, names: Sequence[str]) -> None:
         ours = not results.exists() or set(json.loads(results.read_bytes()).keys()) <= set(names)
     except (ValueError, AttributeError):
         ours = False
+    if results.with_name(REPORT).exists() and not results.exists():
+        raise InputError(f"{results.with_name(REPORT)} is not from an evaluation. Choose another --output.")
     if not ours:
         raise InputError(f"{results} holds the results of other data. Choose another --output.")

@@ -1,5 +1,6 @@
 """Decodes a run's validation and test sets, and makes of their scores the one number that ranks checkpoints."""
 
+import json
 import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -14,9 +15,10 @@ from spmd_asr.input_pipeline.sources.columns import plain
 from spmd_asr.models.parameters import Params
 from spmd_asr.scoring.error_rates import headline_metric
 from spmd_asr.scoring.normalizers import Normalizer, make_normalizer
-from spmd_asr.scoring.outcome import Outcome, Role
+from spmd_asr.scoring.outcome import PREDICTIONS, RESULTS, Outcome, Role
 from spmd_asr.scoring.scores import HIGHER_IS_BETTER
 from spmd_asr.settings import Decoding, Settings
+from spmd_asr.storage import Location
 from spmd_asr.training.ranking import Score
 from spmd_asr.training.scored_set import ScoredSet
 
@@ -54,6 +56,18 @@ class Evaluator:
                 events = self._transcriber(params, one.jobs, self._rows, on_progress)
                 outcomes.append(one.score(events, spoken_text, self._normalizer, settings.evaluation, settings.data))
         return outcomes
+
+    def stored(self, folder: Location) -> list[Outcome]:
+        """Those of these sets that an earlier evaluation left in `folder`. Empty if it cannot be read."""
+        try:
+            results = json.loads((folder / RESULTS).read_bytes())
+            lines = list(map(json.loads, (folder / PREDICTIONS).read_bytes().splitlines()))
+        except (OSError, ValueError):
+            return []
+        own = {name: [line for line in lines if line.get("set") == name] for name in results}
+        sets, spoken_text = [one for one in self.sets if one.name in results], self._family.spoken_text
+        outcomes = (one.restored(results[one.name], own[one.name], spoken_text, self._normalizer) for one in sets)
+        return list(filter(None, outcomes))
 
     def score(self, step: int, metrics: dict[str, float | None]) -> Score | None:
         """From a line of `metrics.jsonl`."""

@@ -7,13 +7,15 @@ from typing import Any
 from spmd_asr.models.parameters import Params
 from spmd_asr.reporting.metrics_file import MetricsFile
 from spmd_asr.reporting.progress import Display
-from spmd_asr.scoring.outcome import write_outcomes
+from spmd_asr.scoring.outcome import Outcome, write_outcomes
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
 from spmd_asr.training.calendar import Calendar
 from spmd_asr.training.evaluator import Evaluator
 from spmd_asr.training.history import History
+from spmd_asr.training.publishing import Publisher
 from spmd_asr.training.ranking import Ranking
+from spmd_asr.training.tracking import Trackers
 
 
 @dataclasses.dataclass
@@ -21,7 +23,8 @@ class Journal:
     """Every host keeps one, and reaches the same scores. Only the leader's is written."""
 
     calendar: Calendar
-    metrics: MetricsFile
+    trackers: Trackers
+    publisher: Publisher
     ranking: Ranking
     display: Display
     evaluator: Evaluator | None
@@ -29,10 +32,15 @@ class Journal:
     clips_per_epoch: int | None
     peak_flops: float | None
 
+    @property
+    def metrics(self) -> MetricsFile:
+        return self.trackers.metrics
+
     def log(self, history: History, params: Params, *, saved: bool, between_batches: Callable[[], None]) -> None:
         """Writes the line of `history.step`, after evaluating if that is due."""
         step, steps = history.step, self.calendar.steps
         line: dict[str, Any] = history.close_interval(self.clips_per_epoch, steps, self.peak_flops)
+        outcomes: list[Outcome] = []
         if line:
             self.display.logged(step, steps, line)
         if self.evaluator and (roles := self.calendar.scored_roles(step)):
@@ -50,7 +58,10 @@ class Journal:
                 line |= outcome.metrics
             if saved and (score := self.evaluator.score(step, line)):
                 self.ranking.add(score)
-        self.metrics.append(step, line)
+        self.trackers.append(step, line, outcomes)
+        if self.calendar.pushes(step):
+            self.metrics.flush()  # the card is made from it
+            self.publisher.push_step(params, step)
 
     def out_of_patience(self) -> bool:
         """Follows from the stored ranking, so a run that stopped early stays stopped when its command is repeated."""

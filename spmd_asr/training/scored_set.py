@@ -19,7 +19,7 @@ from spmd_asr.input_pipeline.rows import RowLimits
 from spmd_asr.input_pipeline.sources.columns import plain
 from spmd_asr.input_pipeline.utterance import Utterance
 from spmd_asr.scoring.normalizers import Normalizer
-from spmd_asr.scoring.outcome import Outcome, Role
+from spmd_asr.scoring.outcome import Edit, Outcome, Role
 from spmd_asr.scoring.scores import Pair, Scores, written_language
 
 _USUAL_GROUPS = ("language", "task", "speaker")
@@ -111,6 +111,22 @@ class ScoredSet:
             shown = (column for column in ("language", "speaker", *groups) if column not in line)
             predictions.append(line | {column: columns[n].get(plain(column)) for column in shown})
         return Outcome(self.name, self.role, results, predictions, lambda n: scores.edits(places[n]), self._audio)
+
+    def restored(
+        self, results: dict[str, Any], lines: list[dict[str, Any]], spoken_text: Callable[[str], str], norm: Normalizer
+    ) -> Outcome | None:
+        """From what `score` once gave. None if that was for other rows."""
+        if [(line["id"], line["reference"]) for line in lines] != [
+            (without_keys(u.id), u.text) for u in self._utterances
+        ]:
+            return None
+
+        def edits(n: int) -> list[Edit]:
+            line, task = lines[n], self._utterances[n].task
+            pair = Pair(spoken_text(line["reference"]), line["hypothesis"], line["language"] or "", task or "")
+            return Scores([pair], norm).edits(0)
+
+        return Outcome(self.name, self.role, results, lines, edits, self._audio)
 
     def _groups(self, wanted: Sequence[str] | None, values: Callable[[str], list[str | None]]) -> list[str]:
         if wanted is None:

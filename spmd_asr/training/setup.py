@@ -1,5 +1,6 @@
 """Joins a run's parts. All that can be checked is checked here, before anything is compiled or written."""
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -55,6 +56,12 @@ class Setup:
         indexes = [(self.indexer.load(corpus, training=False), role) for corpus, role in scored]
         self.evaluator = Evaluator(self.family, indexes, self.mesh, settings) if indexes else None
         self.source.fetch()
+
+    @property
+    def resolved(self) -> Settings:
+        """With the run's length and batch size as they were worked out."""
+        run = dataclasses.replace(self.settings.run, steps=self.steps, epochs=None, batch_size=self.batch_size)
+        return dataclasses.replace(self.settings, run=run)
 
     def describe(self) -> dict[str, Any]:
         """The run, as its checkpoints record it."""

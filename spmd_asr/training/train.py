@@ -14,10 +14,9 @@ import numpy as np
 from spmd_asr import hardware, partitioning, storage
 from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline.batches import training_batches
-from spmd_asr.models.files import CARD
 from spmd_asr.reporting import summary
+from spmd_asr.reporting.hub import check_wishes
 from spmd_asr.reporting.metrics_file import MetricsFile
-from spmd_asr.reporting.model_card import derived_metadata, write_card
 from spmd_asr.reporting.progress import Display
 from spmd_asr.settings import Settings, required
 from spmd_asr.training import cluster
@@ -32,8 +31,10 @@ from spmd_asr.training.journal import Journal
 from spmd_asr.training.loop import Loop
 from spmd_asr.training.preemption import StopRequest, stop_requests
 from spmd_asr.training.profiler import Profiler
+from spmd_asr.training.publishing import Publisher, record_card
 from spmd_asr.training.setup import Setup
 from spmd_asr.training.state import TrainState, create_state
+from spmd_asr.training.tracking import Trackers, check_installed
 from spmd_asr.training.watchdog import Watchdog
 from spmd_asr.training.workdir import Workdir
 
@@ -53,8 +54,11 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> int:
         raise InputError("Evaluation.patience and Evaluation.export_best need a validation set. Give --eval-data.")
     with stop_requests() as stop, contextlib.ExitStack() as stack:
         with stop.interrupting():
+            cluster.on_leader(lambda: check_installed(settings.tracking))
+            cluster.on_leader(lambda: check_wishes(settings.hub, settings.model.name))
             stack.enter_context(workdir.locked(settings.cluster.heartbeat_timeout_seconds))
             setup = Setup(settings, workdir)
+            publisher = stack.enter_context(contextlib.closing(Publisher(setup)))
         on_pod = storage.in_bucket(workdir.root) or not cluster.is_alone()
         use_compilation_cache(settings.run.compilation_cache, workdir.compilation_cache if on_pod else None)
         compiles = stack.enter_context(CompileTimer())
@@ -67,8 +71,12 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> int:
             metrics = MetricsFile(workdir.metrics, last_step=history.step or -1, writes=cluster.is_leader())
         cluster.on_leader(functools.partial(_record, setup, history.step, render_config))
         stop.honour()
-        state = _run(setup, state, history, metrics, stop, watchdog, compiles)
-        return end_run(setup, state.params, history.step, stop, watchdog)
+        with Trackers(setup, metrics) as trackers:
+            state = _run(setup, state, history, trackers, publisher, stop, watchdog, compiles)
+            step = end_run(setup, state.params, history.step, stop, watchdog)
+            trackers.conclude(step)
+        publisher.push_export(step, stop, watchdog)
+        return step
 
 
 def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:
@@ -81,17 +89,16 @@ def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:
 
 def _record(setup: Setup, step: int, render_config: Callable[[Settings], str]) -> None:
     """Gives the workdir all that resuming and exporting need beside a checkpoint."""
-    settings, workdir, family, contents = setup.settings, setup.workdir, setup.family, setup.feed.contents
+    settings, workdir, family, contents = setup.resolved, setup.workdir, setup.family, setup.feed.contents
     workdir.clear_way_after(step)
-    run = dataclasses.replace(settings.run, steps=setup.steps, epochs=None, batch_size=setup.batch_size)
-    workdir.write_config(render_config(dataclasses.replace(settings, run=run)))
+    workdir.write_config(render_config(settings))
     with tempfile.TemporaryDirectory() as folder:
         defaults = (used[0] if len(used) == 1 else None for used in (contents.languages, contents.tasks))
         family.write_configs(Path(folder), *defaults)
-        write_card(Path(folder, CARD), derived_metadata(setup.source.files, contents.languages), step=0, results={})
+        record_card(Path(folder), setup)
         storage.copy_files(Path(folder), workdir.model_files)
     setup.indexer.save()
-    summary.log_summary(family, setup.mesh, contents, run, settings.optimizer)
+    summary.log_summary(family, setup.mesh, contents, settings.run, settings.optimizer)
 
 
 def _save(setup: Setup, writer: CheckpointWriter, state: TrainState, history: History) -> None:
@@ -103,24 +110,26 @@ def _run(
     setup: Setup,
     state: TrainState,
     history: History,
-    metrics: MetricsFile,
+    trackers: Trackers,
+    publisher: Publisher,
     stop: StopRequest,
     watchdog: Watchdog,
     compiles: CompileTimer,
 ) -> TrainState:
     settings, workdir, mesh, key = setup.settings, setup.workdir, setup.mesh, jax.random.key(setup.settings.run.seed)
     evaluation = settings.evaluation if setup.evaluator else None
-    calendar = Calendar(setup.steps, settings.run.log_every, settings.checkpoints, evaluation)
+    calendar = Calendar(setup.steps, settings.run.log_every, settings.checkpoints, evaluation, settings.hub.every)
     on_devices = functools.cache(lambda requests: partitioning.from_each_host(mesh, np.array(requests)))
     setup.ranking.forget_after(history.step)
     with contextlib.ExitStack() as stack:
         writer = CheckpointWriter(workdir.checkpoints, settings.checkpoints, setup.ranking.protected_steps)
         profiler = Profiler(settings.profile, workdir.tensorboard)
-        for finish in (writer.close, profiler.close, metrics.flush):
+        for finish in (writer.close, profiler.close, trackers.metrics.flush):
             stack.callback(finish)
         journal = Journal(
             calendar=calendar,
-            metrics=metrics,
+            trackers=trackers,
+            publisher=publisher,
             ranking=setup.ranking,
             display=stack.enter_context(Display()),
             evaluator=setup.evaluator,

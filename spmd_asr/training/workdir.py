@@ -21,6 +21,9 @@ class Workdir:
         self.metrics = self.root / "metrics.jsonl"
         self.ranking = self.root / "ranking.json"
         self.test_results = self.root / "test_results.json"
+        self.tracking = self.root / "tracking.json"
+        self.card = self.root / "card.json"
+        self.report = self.root / "report.html"
         self.checkpoints = self.root / "checkpoints"
         self.model_files = self.root / "model_files"
         self.index = self.root / "index"
@@ -43,7 +46,7 @@ class Workdir:
 
     def check_unused(self) -> None:
         """For a run that starts at step 0: refuses to write over anything but an attempt that never saved."""
-        ours = [self.metrics, self.ranking, self.test_results, self.predictions, self.model_files]
+        ours = [self.metrics, self.ranking, self.test_results, self.predictions, self.model_files, self.report]
         for path in [self.export] if self.holds_a_run() else [self.export, *ours]:
             if path.exists():
                 raise InputError(

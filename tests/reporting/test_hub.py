@@ -37,7 +37,7 @@ def push(*snapshots, wishes=WISHES):
     for each in snapshots:
         pusher = Pusher(wishes)
         pusher.push(each)
-        pusher.wait()
+        pusher.finish()
 
 
 def test_a_push_is_one_commit_to_a_private_repository_without_hidden_files(hub, snapshot, tmp_path):
@@ -71,7 +71,7 @@ def test_a_slow_push_holds_nobody_up_and_only_the_newest_follows_it(hub, snapsho
         pusher.push(snapshot(step))
     assert sorted(folder.name for folder in tmp_path.iterdir()) == ["1", "3"]
     release.set()
-    pusher.wait()
+    pusher.finish()
     assert (hub.messages, hub.files["model.safetensors"]) == (["Step 1", "Step 3"], b"weights 3")
 
 

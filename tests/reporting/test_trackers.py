@@ -31,7 +31,7 @@ def warnings(monkeypatch, caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name.startswith("spmd_asr")]
 
 
-def attempt(open_tracker, steps, ending="finished", offset=0.0):
+def attempt(open_tracker, steps, ending="finished", offset=0.0, late=False):
     """Gives a tracker these steps, as a run does: those that still hold, and then the new ones."""
     tracker = Background("it", open_tracker, {"eval": 2})
     for step in steps:
@@ -39,6 +39,8 @@ def attempt(open_tracker, steps, ending="finished", offset=0.0):
         tracker.put(
             Entry(step, {"train/loss": step + offset, "none": None} | (SCORED.metrics if scored else {}), scored)
         )
+    if late:
+        tracker.put(Entry(1, None, [outcome("held_out", "test", wer=7.0)]))
     close_all([tracker], ending)
 
 
@@ -66,6 +68,13 @@ def test_tensorboard_makes_up_for_an_event_that_a_kill_cut_short(tmp_path):
     assert scalars(EventAccumulator(str(tmp_path)).Reload(), "train/loss") == [(step, step) for step in range(4)]
 
 
+def test_tensorboard_shows_late_test_scores_once(tmp_path):
+    for last_step in (None, 2):
+        attempt(lambda at=last_step: TensorBoard(tmp_path, dataclasses.replace(RUN, last_step=at)), range(3), late=True)
+    reader = EventAccumulator(str(tmp_path)).Reload()
+    assert (scalars(reader, "test/held_out/wer"), len(scalars(reader, "train/loss"))) == ([(1, 7)], 3)
+
+
 def test_tensorboard_renders_transcripts_as_text(tmp_path):
     attempt(lambda: TensorBoard(tmp_path, RUN), [0])
     reader = EventAccumulator(str(tmp_path)).Reload()
@@ -87,7 +96,8 @@ def test_mlflow_continues_one_run_with_each_step_once(tmp_path, monkeypatch, war
     assert [run.info.status for run in client.search_runs(experiment)] == ["KILLED"]
 
     longer = dataclasses.replace(RUN, last_step=2, settings=RUN.settings | {"Run.steps": 7})
-    attempt(lambda: MLflow("speech", longer), range(8))
+    for _ in range(2):
+        attempt(lambda: MLflow("speech", longer), range(8), late=True)
     assert not warnings()
     (run,) = client.search_runs(experiment)
     assert (run.info.run_name, run.info.status) == ("my run", "FINISHED")
@@ -96,6 +106,7 @@ def test_mlflow_continues_one_run_with_each_step_once(tmp_path, monkeypatch, war
     history = {key: client.get_metric_history(run.info.run_id, key) for key in ("train/loss", "eval/dev _sv_/wer")}
     assert [(point.step, point.value) for point in history["train/loss"]] == [(step, step) for step in range(8)]
     assert [point.step for point in history["eval/dev _sv_/wer"]] == [0, 3, 6]
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "test/held_out/wer")] == [1]
     table = mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/eval/dev _sv_/predictions/6.json")
     assert [row[table["columns"].index("reference")] for row in table["data"]] == [MARKUP, "two"]
 
@@ -124,7 +135,7 @@ def test_wandb_offline_continues_one_run_with_each_step_once(tmp_path, monkeypat
     wishes = settings.Tracking(wandb_project="speech", wandb_entity="team")
     attempt(lambda: WandB(wishes, tmp_path, RUN), range(5), "preempted")
     (tmp_path / "wandb" / "latest-run").resolve().rename(tmp_path / "wandb" / "offline-run-0")  # named by the second
-    attempt(lambda: WandB(wishes, tmp_path, dataclasses.replace(RUN, last_step=2)), range(8))
+    attempt(lambda: WandB(wishes, tmp_path, dataclasses.replace(RUN, last_step=2)), range(8), late=True)
     import wandb
 
     wandb.teardown()
@@ -143,6 +154,8 @@ def test_wandb_offline_continues_one_run_with_each_step_once(tmp_path, monkeypat
     assert [(row["_step"], row["train/loss"]) for row in rows] == [(step, step) for step in range(8)]
     table = json.loads((files[1].parent / "files" / rows[6]["eval/dev (sv)/predictions/path"]).read_text())
     assert [row[table["columns"].index("reference")] for row in table["data"]] == [MARKUP, "two"]
+    summary = {item.key: item.value_json for record in records for item in record.summary.update}
+    assert json.loads(summary["test/held_out/wer"]) == 7
     assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.glob("wandb/offline*/**/*") if file.is_file())
 
 

@@ -199,8 +199,9 @@ def test_other_settings_rewind_again_and_leave_no_score_of_the_abandoned_steps(c
     assert "Resuming from step 4" in log
     assert "Optimizer.learning_rate: 0.001 there, 1e-06 here" in log
     assert runs.weights(killed) != runs.weights(unbroken)
-    assert "WER" in (unbroken / "export" / "README.md").read_text()
-    assert "WER" not in (killed / "export" / "README.md").read_text()
+    cards = [(workdir / "export" / "README.md").read_text() for workdir in (unbroken, killed)]
+    for part in ("model-index", "## Results", "\n| 8 |", "\n| 12 |"):
+        assert [part in card for card in cards] == [True, False]
     assert "rewind_to = None" in (killed / "config.gin").read_text()
 
 

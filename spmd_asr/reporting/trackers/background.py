@@ -1,5 +1,6 @@
 """Keeps a tracker's slowness and failures away from training."""
 
+import copy
 import dataclasses
 import logging
 import queue
@@ -21,7 +22,7 @@ SECONDS_TO_CLOSE = 60.0
 
 class Entry(NamedTuple):
     step: int
-    metrics: Metrics
+    metrics: Metrics | None  # None concludes the run
     outcomes: Sequence[Outcome] = ()
 
 
@@ -44,7 +45,7 @@ class Background:
             dataclasses.replace(outcome, predictions=outcome.predictions[: self._most.get(outcome.role)])
             for outcome in entry.outcomes
         ]
-        self._entries.put(Entry(entry.step, dict(entry.metrics), outcomes))
+        self._entries.put(Entry(entry.step, copy.copy(entry.metrics), outcomes))
 
     def end(self, ending: Ending) -> None:
         self._ending = ending
@@ -61,7 +62,9 @@ class Background:
             return
         held = tracker.last_step
         while entry := self._entries.get():
-            if held is None or entry.step > held:
+            if entry.metrics is None:
+                self._try(tracker.conclude, entry.step, entry.outcomes)
+            elif held is None or entry.step > held:
                 self._try(tracker.append, *entry)
         self._try(tracker.close, self._ending)
 

@@ -3,30 +3,27 @@
 import copy
 from collections.abc import Sequence
 
-from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo
+from spmd_asr.reporting.trackers.tracker import Metrics, RunInfo, Tracker
 from spmd_asr.scoring.outcome import Outcome, Role
 from spmd_asr.settings.validation import Hook
 
 
-class MetricsHook:
+class MetricsHook(Tracker):
     def __init__(self, function: Hook, run: RunInfo) -> None:
         self._function, self.last_step = function, run.last_step
 
     def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
         self._function(step, metrics)
 
-    def close(self, ending: Ending) -> None:
-        pass
 
-
-class PredictionsHook:
+class PredictionsHook(Tracker):
     def __init__(self, function: Hook, role: Role, run: RunInfo) -> None:
         self._function, self._role, self.last_step = function, role, run.last_step
 
     def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
+        self.conclude(step, outcomes)
+
+    def conclude(self, step: int, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
             if outcome.role == self._role:
                 self._function(step, outcome.name, *copy.deepcopy((outcome.results, outcome.predictions)))
-
-    def close(self, ending: Ending) -> None:
-        pass

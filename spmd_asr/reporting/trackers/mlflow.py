@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from spmd_asr.reporting.trackers.tracker import TABLE_COLUMNS, Ending, Metrics, RunInfo, numbers, table_name, table_rows
+from spmd_asr.reporting.trackers import tables
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo, Tracker, numbers
 from spmd_asr.scoring.outcome import Outcome
 
 _ID_TAG, _STEP_TAG = "spmd_asr.run_id", "spmd_asr.last_step"
@@ -14,7 +15,7 @@ _STATUS = {"finished": "FINISHED", "preempted": "KILLED", "failed": "FAILED"}
 _LONGEST_VALUE = 6000
 
 
-class MLflow:
+class MLflow(Tracker):
     """MLflow cannot take a step back, so steps that are taken again keep their first values."""
 
     def __init__(self, experiment: str, run: RunInfo) -> None:
@@ -30,19 +31,26 @@ class MLflow:
         self._id = stored.info.run_id
         self._client.update_run(self._id, status="RUNNING", name=run.name)
         self._describe(run, stored.data.params, stored.data.tags)
-        self.last_step: int | None = int(stored.data.tags[_STEP_TAG]) if _STEP_TAG in stored.data.tags else None
+        self.last_step = int(stored.data.tags[_STEP_TAG]) if _STEP_TAG in stored.data.tags else None
 
     def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
-        now = round(1000 * time.time())
-        batch = [self._entities.Metric(_name(key), value, now, step) for key, value in numbers(metrics).items()]
-        self._client.log_batch(self._id, batch, tags=[self._entities.RunTag(_STEP_TAG, str(step))])
+        self._log(step, metrics, outcomes, {_STEP_TAG: str(step)})
+
+    def conclude(self, step: int, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
-            if outcome.predictions:
-                table = {"columns": TABLE_COLUMNS, "data": table_rows(outcome)}
-                self._client.log_dict(self._id, table, f"{_name(table_name(outcome))}/{step}.json")
+            history = self._client.get_metric_history(self._id, _name(next(iter(numbers(outcome.metrics)))))
+            if all(point.step != step for point in history):
+                self._log(step, outcome.metrics, [outcome], {})
 
     def close(self, ending: Ending) -> None:
         self._client.set_terminated(self._id, _STATUS[ending])
+
+    def _log(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome], tags: dict[str, str]) -> None:
+        now = round(1000 * time.time())
+        batch = [self._entities.Metric(_name(key), value, now, step) for key, value in numbers(metrics).items()]
+        self._client.log_batch(self._id, batch, tags=[self._entities.RunTag(*tag) for tag in tags.items()])
+        for name, rows in tables.rows_by_name(outcomes).items():
+            self._client.log_dict(self._id, {"columns": tables.COLUMNS, "data": rows}, f"{_name(name)}/{step}.json")
 
     def _describe(self, run: RunInfo, params: dict[str, str], tags: dict[str, Any]) -> None:
         """A parameter can never change, so a resumed run's new value becomes a tag."""

@@ -15,7 +15,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from spmd_asr import storage
 from spmd_asr.reporting.growing_file import GrowingFile
 from spmd_asr.reporting.markup import markdown_table, markdown_text
-from spmd_asr.reporting.trackers.tracker import TABLE_COLUMNS, Ending, Metrics, RunInfo, numbers, table_name, table_rows
+from spmd_asr.reporting.trackers import tables
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo, Tracker, numbers
 from spmd_asr.scoring.outcome import Outcome
 from spmd_asr.storage import Location
 
@@ -24,7 +25,7 @@ _HEADER_BYTES, _FOOTER_BYTES = 12, 4  # a record's length and its checksum; the 
 _OPENING_EVENTS = 3
 
 
-class TensorBoard:
+class TensorBoard(Tracker):
     """One file holds the whole run, with one event for each step.
 
     Where steps are taken again, a file without them follows under a later name, and its opening tells a running
@@ -37,7 +38,7 @@ class TensorBoard:
         stored = (folder / names[-1]).read_bytes() if names else b""
         records, last = list(_records(stored)), -1 if run.last_step is None else run.last_step
         kept = list(itertools.takewhile(lambda record: record[0] <= last, records[_OPENING_EVENTS:]))
-        self.last_step: int | None = kept[-1][0] if kept else None
+        self._earlier, self.last_step = kept, max((step for step, _ in kept), default=None)
         steps = b"".join(data for _, data in kept)
         if kept and b"".join(data for _, data in records[:_OPENING_EVENTS]) + steps == stored:
             self._file = GrowingFile(folder / names.pop(), stored, stored=True)
@@ -50,10 +51,17 @@ class TensorBoard:
 
     def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
         values = [Summary.Value(tag=key, simple_value=value) for key, value in numbers(metrics).items()]
-        for outcome in outcomes:
-            if rows := [["" if cell is None else cell for cell in row] for row in table_rows(outcome)]:
-                values.append(_text(table_name(outcome), markdown_table(TABLE_COLUMNS, rows)))
+        for name, rows in tables.rows_by_name(outcomes).items():
+            cells = [["" if cell is None else cell for cell in row] for row in rows]
+            values.append(_text(name, markdown_table(tables.COLUMNS, cells)))
         self._file.append(_record(step=step, summary=Summary(value=values)))
+
+    def conclude(self, step: int, outcomes: Sequence[Outcome]) -> None:
+        events = (_event(data) for at, data in self._earlier if at == step)
+        held = {value.tag for event in events for value in event.summary.value}
+        for outcome in outcomes:
+            if held.isdisjoint(outcome.metrics):
+                self.append(step, outcome.metrics, [outcome])
 
     def close(self, ending: Ending) -> None:
         self._file.flush()
@@ -77,6 +85,10 @@ def _record(**fields: object) -> bytes:
         return file.getvalue()
 
 
+def _event(record: bytes) -> Event:
+    return Event.FromString(record[_HEADER_BYTES:-_FOOTER_BYTES])
+
+
 def _records(stored: bytes) -> Iterator[tuple[int, bytes]]:
     """Each event's step and record, up to one that a kill cut short."""
     start = 0
@@ -85,5 +97,5 @@ def _records(stored: bytes) -> Iterator[tuple[int, bytes]]:
         end = start + _HEADER_BYTES + length + _FOOTER_BYTES
         if not length or end > len(stored):
             return
-        yield Event.FromString(stored[start + _HEADER_BYTES : end - _FOOTER_BYTES]).step, stored[start:end]
+        yield _event(stored[start:end]).step, stored[start:end]
         start = end

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from spmd_asr import settings, storage
-from spmd_asr.reporting.trackers.tracker import TABLE_COLUMNS, Ending, Metrics, RunInfo, numbers, table_name, table_rows
+from spmd_asr.reporting.trackers import tables
+from spmd_asr.reporting.trackers.tracker import Ending, Metrics, RunInfo, Tracker, numbers
 from spmd_asr.scoring.outcome import Outcome
 from spmd_asr.storage import Location
 
@@ -20,7 +21,7 @@ _PRIVATE: dict[str, Any] = {
 _SECONDS_TO_FINISH = 45
 
 
-class WandB:
+class WandB(Tracker):
     """W&B cannot take a step back, so steps that are taken again keep their first values."""
 
     def __init__(self, wishes: settings.Tracking, workdir: Location, run: RunInfo) -> None:
@@ -45,20 +46,23 @@ class WandB:
         # Offline, there is no server to tell how far the run has come.
         self._mark = folder / "wandb" / f"{run.id}.step" if self._run.offline else None
         following = int(self._mark.read_text()) + 1 if self._mark and self._mark.exists() else self._run.step
-        self.last_step: int | None = following - 1 if following else None
+        self.last_step = following - 1 if following else None
 
     def append(self, step: int, metrics: Metrics, outcomes: Sequence[Outcome] = ()) -> None:
-        tables = {
-            table_name(outcome): self._table(columns=list(TABLE_COLUMNS), data=table_rows(outcome))
-            for outcome in outcomes
-            if outcome.predictions
-        }
-        self._run.log({**numbers(metrics), **tables}, step=step, commit=True)
+        self._run.log(numbers(metrics) | self._tables(outcomes), step=step, commit=True)
         if self._mark:
             storage.write_text(self._mark, str(step))
 
+    def conclude(self, step: int, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            self._run.summary.update(numbers(outcome.metrics) | self._tables([outcome]))
+
     def close(self, ending: Ending) -> None:
         self._run.finish(exit_code=int(ending == "failed"))
+
+    def _tables(self, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+        named = tables.rows_by_name(outcomes).items()
+        return {name: self._table(columns=list(tables.COLUMNS), data=rows) for name, rows in named}
 
 
 def _by_group(run: RunInfo) -> dict[str, dict[str, Any]]:

@@ -1,0 +1,83 @@
+"""A run's model card, and its pushes to the Hub."""
+
+import logging
+import tempfile
+import uuid
+from pathlib import Path
+
+from spmd_asr import storage
+from spmd_asr.models.files import CARD
+from spmd_asr.models.parameters import Params
+from spmd_asr.reporting import shown_settings
+from spmd_asr.reporting.hub import Pusher, Snapshot
+from spmd_asr.reporting.model_card import Recipe, card_text, derived_metadata, hub_dataset
+from spmd_asr.training import cluster
+from spmd_asr.training.export import model_writer
+from spmd_asr.training.preemption import StopRequest
+from spmd_asr.training.setup import Setup
+from spmd_asr.training.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+
+def record_card(folder: Path, setup: Setup) -> None:
+    """Keeps what the run's cards are made from. `folder` becomes its `model_files`."""
+    settings, repo, sets = setup.resolved, setup.settings.hub.repo, setup.evaluator.sets if setup.evaluator else []
+    (folder / CARD).write_text(_first_card(setup), encoding="utf-8")
+    Recipe(
+        name=repo.partition("/")[2] if repo else settings.tracking.run_name,
+        repo=repo,
+        settings=shown_settings.for_card(settings),
+        test_sets=[one.name for one in sets if one.role == "test"],
+        datasets={one.name: dataset for one in sets if (dataset := hub_dataset(one.index.corpus.source))},
+    ).write(setup.workdir.card)
+
+
+def _first_card(setup: Setup) -> str:
+    settings = setup.settings
+    sources, languages = settings.data.training_sources(settings.source), setup.feed.contents.languages
+    metadata = derived_metadata(setup.source.files, languages, sources, settings.hub.license)
+    return card_text(metadata, Recipe(), 0, {}, [])
+
+
+class Publisher:
+    """Every host has one and makes the same calls. Only the leader talks to the Hub."""
+
+    def __init__(self, setup: Setup) -> None:
+        """Refuses a run whose pushes the Hub would refuse."""
+        self._hub, self._family, self._workdir = setup.settings.hub, setup.family, setup.workdir
+        self._pusher = Pusher(self._hub) if self._hub.repo and cluster.is_leader() else None
+        with cluster.together():
+            if self._pusher:
+                self._pusher.check(_first_card(setup))
+
+    def push_step(self, params: Params, step: int) -> None:
+        """Training waits while the weights are written, and not for the upload."""
+        write = model_writer(self._family, params, self._workdir, step)
+        if self._pusher:
+            folder = self._scratch()
+            try:
+                write(folder)
+            except Exception as error:
+                log.warning("Step %d is not pushed, as it cannot be written to %s: %s", step, folder, error)
+            else:
+                self._pusher.push(Snapshot(folder, step, scratch=True))
+
+    def push_export(self, step: int, stop: StopRequest, watchdog: Watchdog) -> None:
+        """Waits for it, unless the run is asked to stop."""
+        if self._pusher:
+            export = self._workdir.export
+            log.info("Pushing %s to the Hub.", export)
+            self._pusher.push(Snapshot(storage.local_folder(export, storage.names_in(export)), step, scratch=False))
+        while self._hub.repo and not cluster.gather(self._pusher and self._pusher.finish(seconds=1))[0]:
+            watchdog.feed()
+            stop.honour(step)
+
+    def close(self) -> None:
+        if self._pusher:
+            self._pusher.abandon()
+
+    def _scratch(self) -> Path:
+        """Named so that the next start clears it away after a kill."""
+        root = self._workdir.root
+        return Path(tempfile.gettempdir() if storage.in_bucket(root) else root, f".hub.{uuid.uuid4().hex[:8]}.partial")
