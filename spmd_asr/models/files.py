@@ -29,7 +29,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-_WEIGHT_FORMATS = (WEIGHTS, "pytorch_model.bin")
+_WEIGHT_FORMATS = (WEIGHTS, "pytorch_model.bin", "flax_model.msgpack")
 _SAMPLE_BYTES = 4 * 2**20
 _SMALL_FILES = (CONFIG, GENERATION_CONFIG, CARD, *PROCESSOR_FILES, *TOKENIZER_FILES)
 

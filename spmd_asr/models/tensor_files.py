@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from spmd_asr.errors import InputError
+from spmd_asr.models.flax_weights import read_flax
 
 
 class Tensor(NamedTuple):
@@ -24,7 +25,8 @@ def open_tensors(paths: Sequence[Path]) -> Iterator[dict[str, Tensor]]:
     with contextlib.ExitStack() as stack:
         tensors: dict[str, Tensor] = {}
         for path in paths:
-            tensors |= _pytorch(path) if path.suffix == ".bin" else _safetensors(path, stack)
+            read = {".bin": _pytorch, ".msgpack": _flax}.get(path.suffix)
+            tensors |= read(path) if read else _safetensors(path, stack)
         yield tensors
 
 
@@ -37,6 +39,10 @@ def _safetensors(path: Path, stack: contextlib.ExitStack) -> dict[str, Tensor]:
     return {
         key: Tensor(tuple(file.get_slice(key).get_shape()), functools.partial(file.get_tensor, key)) for key in keys
     }
+
+
+def _flax(path: Path) -> dict[str, Tensor]:
+    return {key: Tensor(array.shape, array.view) for key, array in read_flax(path).items()}
 
 
 def _pytorch(path: Path) -> dict[str, Tensor]:

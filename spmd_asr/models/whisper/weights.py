@@ -13,6 +13,8 @@ _OUTPUT_PROJECTION = "proj_out.weight"
 def read_weights(paths: Sequence[Path], specs: Specs, shapes: Shapes, vocab_size: int) -> Params:
     with open_tensors(paths) as found:
         stored = {f"model.{key}" if key.startswith(("encoder.", "decoder.")) else key: found[key] for key in found}
+        if "lm_head.weight" in stored:  # its name in Flax
+            stored[_OUTPUT_PROJECTION] = stored.pop("lm_head.weight")
         if _OUTPUT_PROJECTION not in map(_key, specs):
             stored.pop(_OUTPUT_PROJECTION, None)  # some files hold the tied one a second time
         return read_params(stored, specs, shapes, Layout(_key, vocab_size), paths[0].parent)
