@@ -1,0 +1,102 @@
+"""Validation and test sets in a run, the best step, and stopping early."""
+
+import json
+
+import pytest
+
+import spmd_asr
+from spmd_asr.training.ranking import Ranking, Score
+from tests.samples import corpus, runs
+
+BINDINGS = ["Optimizer.schedule='constant'", "Evaluation.max_new_tokens=6", "Run.log_every=1", "Evaluation.every=2"]
+
+
+@pytest.fixture(scope="module")
+def sets(tones, tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("sets"), corpus.rows_of(tones / "test.jsonl")
+    rows = [row | {"Dialect": ("north", 7)[number % 2]} for number, row in enumerate(rows)]
+    for name, part in {"a/dev": rows, "b/dev": rows[:4], "test": rows[4:]}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        corpus.write_manifest(folder / f"{name}.jsonl", part)
+    return folder
+
+
+@pytest.fixture
+def train(small_model, tones, sets, tmp_path):
+    def run(*bindings, steps=4):
+        return spmd_asr.train(
+            small_model,
+            tones / "train.jsonl",
+            tmp_path,
+            eval_data=[sets / "a" / "dev.jsonl", sets / "b" / "dev.jsonl"],
+            test_data={"path": sets / "test.jsonl", "name": "held_out"},
+            **{"language": "en", "steps": steps, "batch_size": 8, "learning_rate": 1e-3},
+            gin_params=[*BINDINGS, *bindings],
+        )
+
+    return run
+
+
+def test_all_sets_are_scored_from_step_0_and_the_mean_of_the_validation_sets_ranks(train, sets, tmp_path):
+    result = train("Evaluation.metric='loss'", "Evaluation.group_by=['dialect']")
+    for name in ("eval/a-dev", "eval/b-dev", "test/held_out"):
+        assert [line["step"] for line in result.metrics if f"{name}/wer" in line] == [0, 2, 4]
+    last, best = result.metrics[-1], Ranking(tmp_path / "ranking.json").best()
+    assert best[:3] == (4, "loss", pytest.approx((last["eval/a-dev/loss"] + last["eval/b-dev/loss"]) / 2))
+
+    during = json.loads((tmp_path / "test_results.json").read_text())["held_out"]
+    assert (during.pop("step"), during["loss"]) == (4, last["test/held_out/loss"])
+    assert {value: group["examples"] for value, group in during["groups"]["dialect"].items()} == {"7": 3, "north": 4}
+    options = [*BINDINGS, "Evaluation.group_by=['dialect']"]
+    after = spmd_asr.evaluate(result.export, sets / "test.jsonl", gin_params=options)["test"]
+    assert runs.flat(after.scores) == pytest.approx(runs.flat(during), rel=1e-5)
+    assert [line["dialect"] for line in after.predictions[:2]] == ["north", "7"]
+
+
+def test_a_run_out_of_patience_exports_and_tests_its_best_step_and_stays_stopped(train, cli, tmp_path):
+    # No error rate gains a thousand points, so only the first evaluation counts as a gain.
+    bindings = ["Evaluation.min_improvement=1000", "Evaluation.test_at='end'"]
+    bindings += ["Evaluation.metric_set='b-dev'", "Checkpoints.keep=1"]
+    for _ in range(2):
+        result = train(*bindings, "Evaluation.patience=2", steps=20)
+        assert result.metrics[-1]["step"] == 6
+    rates = runs.column(tmp_path, "eval/b-dev/wer")[1:]
+    assert result.step == 2 + 2 * rates.index(min(rates)) < 6
+    cli("export", "--workdir", tmp_path, "--step", result.step, "--output", tmp_path / "best")
+    assert runs.tensor_digest(tmp_path / "best") == runs.tensor_digest(tmp_path / "export")
+    assert json.loads((tmp_path / "test_results.json").read_text())["held_out"]["step"] == result.step
+    written = corpus.read_lines(tmp_path / "predictions" / str(result.step) / "predictions.jsonl")
+    assert [line["set"] for line in written] == ["a-dev"] * 11 + ["b-dev"] * 4 + ["held_out"] * 7
+
+    assert train(*bindings, "Evaluation.patience=3", steps=20).metrics[-1]["step"] == 8
+
+
+def test_bleu_ranks_upwards_and_a_gain_renews_patience(tmp_path):
+    ranking, waited = Ranking(tmp_path / "ranking.json"), []
+    for step, value in enumerate([10, 9, 10.4, 10.6, 10.7], start=1):
+        ranking.add(Score(step, "bleu", value, ""))
+        waited.append(ranking.evaluations_without_gain(0.5))
+    assert (waited, ranking.best().step) == ([0, 1, 2, 0, 1], 5)
+
+
+@pytest.mark.parametrize(
+    ("binding", "expected"),
+    [
+        ("Evaluation.group_by=['dialekt']", "Did you mean dialect"),
+        ("Evaluation.resample_by='region'", "which no scored set has"),
+        ("Evaluation.metric_set='held_out'", "validation sets are a-dev, b-dev"),
+        ("Evaluation.metric='bleu'", "no validation row has the task 'translate'"),
+        ("Source.name='same'", "2 of the scored sets are called 'same'"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused_before_training(train, tmp_path, binding, expected):
+    with pytest.raises(spmd_asr.InputError, match=expected):
+        train(binding)
+    assert not list(tmp_path.iterdir())
+
+
+def test_prepared_data_keeps_its_own_columns(cli, small_model, sets, tmp_path):
+    cli("prepare", sets / "test.jsonl", "--output", tmp_path / "shards")
+    options = [*BINDINGS, "Evaluation.group_by=['Dialect']"]
+    (result,) = spmd_asr.evaluate(small_model, tmp_path / "shards", language="en", gin_params=options).values()
+    assert list(result.scores["groups"]["Dialect"]) == ["7", "north"]
