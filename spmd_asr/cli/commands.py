@@ -8,6 +8,7 @@ from spmd_asr.cli.bindings import load_settings, render_config
 from spmd_asr.cli.devices import on_devices
 from spmd_asr.cli.flags import flag_bindings
 from spmd_asr.cli.inspection import inspect_command
+from spmd_asr.cli.label import label_command
 from spmd_asr.cli.plan import plan
 from spmd_asr.cli.prepare import prepare_command
 from spmd_asr.cli.transcribe import transcribe_command
@@ -53,6 +54,8 @@ def _run_job(arguments: argparse.Namespace, settings: Settings) -> None:
                 print("\n".join(format_results(outcome.name, outcome.results) for outcome in outcomes))
         case "transcribe":
             transcribe_command(settings, arguments)
+        case "label":
+            label_command(settings, arguments)
         case "export":
             export(_workdir(settings), settings.model.step, storage.locate(arguments.output), settings.mesh)
 

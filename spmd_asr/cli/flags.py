@@ -60,6 +60,7 @@ _COMMANDS = {
     ),
     "evaluate": ("Score a model, and write results.json and predictions.jsonl.", f"--data {_DECODING}"),
     "transcribe": ("Turn audio of any length into text, subtitles or JSON.", _DECODING),
+    "label": ("Transcribe a corpus into a manifest, and filter it.", f"--data {_DECODING}"),
     "export": ("Write a checkpoint as a Hugging Face model folder.", f"--workdir --step {_HOSTS}"),
     "inspect": (
         "Tell what training would keep, drop and pad in a corpus, before any compile.",
@@ -71,7 +72,7 @@ _COMMANDS = {
         "--model --steps --batch-size --dropout --mesh",
     ),
 }
-_REBOUND = {(command, "--batch-size"): "Evaluation.batch_size" for command in ("evaluate", "transcribe")}
+_REBOUND = {(command, "--batch-size"): "Evaluation.batch_size" for command in ("evaluate", "transcribe", "label")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,7 +93,7 @@ def make_parser() -> argparse.ArgumentParser:
             shown: dict[str, Any] = {"metavar": flag.rpartition("-")[2].upper()} if "action" not in options else {}
             shown |= options | {"help": f"{options['help']} ({binding})"}
             command.add_argument(flag, dest=binding, **shown)
-        if name in ("evaluate", "export", "prepare"):
+        if name in ("evaluate", "export", "label", "prepare"):
             command.add_argument("--output", required=True, metavar="FOLDER", help="where to write")
         if name == "transcribe":
             _add_transcribe_flags(command)

@@ -53,22 +53,24 @@ class _Probed(NamedTuple):
 
 
 class Examiner:
-    """`training` cuts long recordings; a scored set keeps them whole."""
+    """Training cuts long recordings between their segments. Other uses keep them whole, unless they ask for `cuts`."""
 
-    def __init__(self, rows: RowFormat, data: settings.Data, *, training: bool) -> None:
-        self._rows, self._data, self.training = rows, data, training
+    def __init__(self, rows: RowFormat, data: settings.Data, *, training: bool, cuts: bool = False) -> None:
+        self._rows, self._data, self.training, self._cuts = rows, data, training, training or cuts
         window = rows.limits.max_samples / rows.limits.sample_rate
         self._shortest, self._seconds = (
             (data.min_seconds, min(data.max_seconds or window, window)) if training else (0.0, window)
         )
-        rules = (self._shortest, self._seconds, data.gaps_are_silence, data.max_gap_seconds) if training else ()
-        self.fingerprint = hashlib.sha256(repr((rows.fingerprint, rules)).encode()).hexdigest()[:16]
+        rules = (self._shortest, self._seconds, data.gaps_are_silence, data.max_gap_seconds) if self._cuts else ()
+        self.fingerprint = hashlib.sha256(
+            repr((rows.fingerprint, rules if training else [rules])).encode()
+        ).hexdigest()[:16]
 
     def examine(self, corpus: Corpus, utterances: Sequence[Utterance]) -> list[Example]:
         """Takes over the utterances, and fills them in."""
         probed = self._probe(corpus, utterances)
         try:
-            if self.training and any(utterance.segments for utterance in utterances):
+            if self._cuts and any(utterance.segments for utterance in utterances):
                 probed = [window for one in probed for window in self._cut(one)]
             measures = self._rows.measure([one.utterance for one in probed], training=self.training)
         except InputError:
@@ -123,7 +125,7 @@ class Examiner:
                 yield _Probed(dataclasses.replace(window, duration=duration), dropped=None if duration else TOO_SHORT)
 
     def _fits(self, window: Utterance) -> bool:
-        (measure,) = self._rows.measure([window])
+        (measure,) = self._rows.measure([window], training=self.training)
         return max(measure.tokens, measure.timed_tokens) <= self._rows.limits.buckets[-1]
 
     def _name_the_refused(self, corpus: Corpus, utterances: Sequence[Utterance]) -> None:

@@ -7,6 +7,7 @@ from spmd_asr.errors import InputError
 from spmd_asr.settings.data import Augmentation, Data, Packing, Targets
 from spmd_asr.settings.decoding import Decoding
 from spmd_asr.settings.hardware import Cluster, Hardware, Mesh
+from spmd_asr.settings.labelling import Labelling
 from spmd_asr.settings.model import Model
 from spmd_asr.settings.reporting import Hub, Tracking
 from spmd_asr.settings.source import Source
@@ -22,6 +23,7 @@ __all__ = [
     "Evaluation",
     "Hardware",
     "Hub",
+    "Labelling",
     "Mesh",
     "Model",
     "Optimizer",
@@ -56,6 +58,7 @@ class Settings:
     evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
     tracking: Tracking = dataclasses.field(default_factory=Tracking)
     hub: Hub = dataclasses.field(default_factory=Hub)
+    labelling: Labelling = dataclasses.field(default_factory=Labelling)
     profile: Profile = dataclasses.field(default_factory=Profile)
 
 

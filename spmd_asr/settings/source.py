@@ -45,6 +45,8 @@ class Source(Group):
     columns: dict[Text, Text | None] = dataclasses.field(default_factory=dict)
     """The corpus's own names for our columns, where they are not the usual ones: `{'text': 'raw_transcription'}`.
     None ignores a column."""
+    optional_text: bool = False
+    """Rows may lack a transcript, and then get an empty one. `label` sets this."""
     language: Text | None = None
     """The language of this corpus's rows that name none. Wins over `Targets.language`."""
     task: Literal["transcribe", "translate"] | None = None

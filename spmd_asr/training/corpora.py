@@ -79,8 +79,8 @@ class Indexer:
         self._cache = storage.locate(settings.data.index_cache) if settings.data.index_cache else cache
         self._loaded: list[Index] = []
 
-    def load(self, corpus: Corpus, *, training: bool) -> Index:
-        examiner, cache = Examiner(self._rows, self._data, training=training), self._cache
+    def load(self, corpus: Corpus, *, training: bool, cuts: bool = False) -> Index:
+        examiner, cache = Examiner(self._rows, self._data, training=training, cuts=cuts), self._cache
         with cluster.together():
             key = index_key(corpus, examiner)
         load = functools.partial(load_index, corpus, examiner, cache, key=key)

@@ -11,6 +11,7 @@ from spmd_asr.errors import PreemptedError
 from spmd_asr.training import cluster
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STARTING = "while starting"
 
 
 class _Interruption(BaseException):
@@ -22,10 +23,10 @@ class StopRequest:
         self.made = False  # on this host
         self._at_once = False
 
-    def honour(self, step: int | None = None) -> None:
+    def honour(self, step: int | None = None, place: str = _STARTING) -> None:
         """Stops every host if any was asked to. For points where all that is worth keeping is saved."""
         if any(cluster.gather(self.made)):
-            raise preempted(step)
+            raise preempted(step, place)
 
     @contextlib.contextmanager
     def interrupting(self) -> Iterator[None]:
@@ -48,8 +49,8 @@ class StopRequest:
             os.write(2, b"\nSaving and stopping after the steps in progress. Ctrl-C now quits without saving.\n")
 
 
-def preempted(step: int | None) -> PreemptedError:
-    place = "while starting" if step is None else f"at step {step}"
+def preempted(step: int | None, place: str = _STARTING) -> PreemptedError:
+    place = place if step is None else f"at step {step}"
     return PreemptedError(f"Stopped on request {place}. Run the same command to carry on.")
 
 

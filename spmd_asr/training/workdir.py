@@ -40,8 +40,7 @@ class Workdir:
         """The leader holds the lock for all hosts, which must see the same folder."""
         with contextlib.ExitStack() as stack:
             cluster.on_leader(lambda: stack.enter_context(locks.lock(self.root, heartbeat_seconds)))
-            if not cluster.is_alone():
-                self._check_shared()
+            check_shared(self.root, "--workdir")
             yield
 
     def check_unused(self) -> None:
@@ -83,14 +82,18 @@ class Workdir:
         places = (self.root / "set_aside" / f"{count}-{name}" for count in itertools.count(1))
         return next(place for place in places if not place.exists())
 
-    def _check_shared(self) -> None:
-        # The name is new, so that no network file system remembers it as absent.
-        probe = self.root / f".shared.{cluster.gather(uuid.uuid4().hex[:8])[0]}.partial"
-        cluster.on_leader(lambda: storage.write_text(probe, "shared"))
-        seen = cluster.gather(probe.exists())
-        cluster.on_leader(probe.unlink)
-        if not all(seen):
-            raise InputError(
-                f"Host {seen.index(False)} does not see what host 0 writes in the workdir. "
-                "Give all hosts one --workdir, on a shared file system or in a gs:// bucket."
-            )
+
+def check_shared(folder: Location, flag: str) -> None:
+    """That all hosts see the same `folder`."""
+    if cluster.is_alone():
+        return
+    # The name is new, so that no network file system remembers it as absent.
+    probe = folder / f".shared.{cluster.gather(uuid.uuid4().hex[:8])[0]}.partial"
+    cluster.on_leader(lambda: storage.write_text(probe, "shared"))
+    seen = cluster.gather(probe.exists())
+    cluster.on_leader(probe.unlink)
+    if not all(seen):
+        raise InputError(
+            f"Host {seen.index(False)} does not see what host 0 writes in {folder}. "
+            f"Give all hosts one {flag}, on a shared file system or in a gs:// bucket."
+        )

@@ -20,6 +20,7 @@ USUAL_NAMES = {
         *("audio_filepath", "audio_path", "audio_file", "audio_filename", "audio_file_name", "wav", "wav_path"),
         *("wav_file", "wav_filename", "path", "file_path", "filepath", "file_name", "filename", "file"),
     ),
+    "audio_part": (),
     "text": ("sentence", "transcription", "transcript", "txt", "wrd"),
     "id": ("utterance_id", "utt_id", "key"),
     "offset": (),
@@ -41,6 +42,7 @@ class _Layout(NamedTuple):
     """The corpus's own name for each of our columns."""
 
     audio: str
+    audio_part: str | None
     text: str | None
     id: str | None
     offset: str | None
@@ -98,18 +100,21 @@ class Columns:
     def utterance(self, row: Mapping[str, Any], raw: RawRow) -> Utterance:
         """Its `audio` is as written, and its `id` empty if the row has none. Raises ValueError."""
         layout = self._layouts.get(tuple(row)) or self._add_layout(row)
-        audio, text, id_, offset, duration, end, channel, speaker, language, task, previous, segments, twins = layout
-        for name, twin in twins:
+        audio, part, text, id_, offset, duration, end, channel, speaker, language, task, previous, segments, _ = layout
+        for name, twin in layout.twins:
             if row[name] != row[twin]:
                 raise ValueError(f"the column '{name}' has two values, the other under '{twin}'. Remove one.")
         string, seconds = values.string, values.seconds
         utterance = Utterance(string(row[id_], id_).strip() if id_ else "", "", "", raw.line, raw.file)
-        self._set_audio(utterance, row[audio], audio)
+        clip = row[audio]
+        if part and (place := string(row[part], part)):
+            clip = values.Command(clip) if place == COMMAND else Embedded(string(clip, audio), place)
+        self._set_audio(utterance, clip, audio)
         if segments:
             utterance.segments = values.segments(row[segments], segments)
         if text and row[text] is not None:
             utterance.text = string(row[text], text)
-        elif not utterance.segments:
+        elif not (utterance.segments or self._source.optional_text):
             raise ValueError(f"the column '{text or segments}' is null or empty. Give a transcript, or remove the row.")
         if utterance.segments and not utterance.text.strip():
             utterance.text = " ".join(segment.text for segment in utterance.segments if segment.text)
@@ -184,7 +189,7 @@ class Columns:
             if (
                 not found[column]
                 and not self._source.columns.get(column)
-                and (column == "audio" or not found["segments"])
+                and (column == "audio" or not (found["segments"] or self._source.optional_text))
             ):
                 raise ValueError(f"the column '{column}' is missing {has}. Add it, or name yours, {cure}.")
         # Later rows may leave out an optional column. One that even the first row lacks is more likely misspelt.

@@ -33,6 +33,7 @@ class Corpus:
         self._reader = reader
         # Taken before a hook has run, since that may change what it holds.
         fields = {field.name for field in dataclasses.fields(source)} - _NOT_IN_FINGERPRINT
+        fields -= set() if source.optional_text else {"optional_text"}  # stored fingerprints were made without it
         self._settings = hooks.describe({field: getattr(source, field) for field in fields})
         self._columns = Columns(source)
         self._paths = self._new_paths()

@@ -124,7 +124,9 @@ def _described_folder(folder: Location, names: Sequence[str], source: settings.S
 
     if source.format in ("auto", "datasets", "arrayrecord") and prepared.is_prepared(folder):
         return prepared.PreparedReader(folder)
-    return kaldi.KaldiReader(folder) if source.format in ("auto", "kaldi") and "wav.scp" in names else None
+    if source.format in ("auto", "kaldi") and "wav.scp" in names:
+        return kaldi.KaldiReader(folder, optional_text=source.optional_text)
+    return None
 
 
 def _manifests(folder: Location, names: Sequence[str], source: settings.Source) -> list[Location]:
@@ -161,9 +163,11 @@ def _bare_folder(folder: Location, names: Sequence[str], source: settings.Source
             return folders.LibriSpeechReader(folder)
         transcripts = folders.transcripts_of(inside)
         if source.format != "librispeech" and any(transcripts.values()):
-            return folders.SidecarReader(folder)
+            return folders.SidecarReader(folder, optional_text=source.optional_text)
         recording = recording or next((inner / name for name in transcripts), None)
         manifest = manifest or next((inner / name for name in inside if formats.by_name(name)), None)
+    if recording and source.optional_text and not manifest:
+        return folders.SidecarReader(folder, optional_text=True)
     if manifest:
         cure = f"Give the path of a manifest or of its folder, such as {manifest}."
     elif recording:

@@ -93,13 +93,14 @@ class LibriSpeechReader(_FolderReader):
 
 
 class SidecarReader(_FolderReader):
-    def __init__(self, root: Location, only: Sequence[Location] = ()) -> None:
+    def __init__(self, root: Location, only: Sequence[Location] = (), *, optional_text: bool = False) -> None:
         """`only`: the recordings or transcripts to read, in place of all under `root`."""
         super().__init__(root)
         by_folder: dict[Location, set[str]] = {}
         for path in only:
             by_folder.setdefault(path.parent, set()).add(path.name)
-        self._chosen = [(folder, _with_partners(folder, names)) for folder, names in by_folder.items()]
+        self._optional_text = optional_text
+        self._chosen = [(folder, _with_partners(folder, names, optional_text)) for folder, names in by_folder.items()]
 
     def rows(self) -> Iterator[RawRow]:
         skipped, example = 0, None
@@ -113,6 +114,8 @@ class SidecarReader(_FolderReader):
                 if transcripts:
                     path = folder / transcripts[0]
                     yield RawRow({"audio": recording, **_transcript(path)}, text_files.relative(path, self.root), 1)
+                elif self._optional_text:
+                    yield RawRow({"audio": recording}, text_files.relative(folder / recording, self.root), 1)
                 else:
                     skipped, example = skipped + 1, example or folder / recording
         if skipped:
@@ -122,12 +125,12 @@ class SidecarReader(_FolderReader):
         return iter(self._chosen) if self._chosen else walk(self.root)
 
 
-def _with_partners(folder: Location, chosen: set[str]) -> list[str]:
+def _with_partners(folder: Location, chosen: set[str], optional_text: bool) -> list[str]:
     """Chosen recordings get their transcripts, and chosen transcripts their recordings."""
     recordings = all(map(is_audio, chosen))
     pairs = transcripts_of([name for name in visible_names(folder) if name in chosen or is_audio(name) != recordings])
     names = {name for recording, transcripts in pairs.items() if transcripts for name in (recording, *transcripts)}
-    if not names:
+    if not names and not (recordings and optional_text):
         partner = f"transcript ({', '.join(TRANSCRIPTS)})" if recordings else "audio"
         raise InputError(f"{folder / min(chosen)} has no {partner} of the same name beside it. Add it.")
     return sorted(names | chosen)

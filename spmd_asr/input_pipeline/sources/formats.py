@@ -72,9 +72,9 @@ def reader_of(kind: str, files: Sequence[Location], root: Location, source: sett
     if kind == "csv":
         return tables.TableReader(files, root, source.columns)
     if kind == "folder":
-        return folders.SidecarReader(root, files)
+        return folders.SidecarReader(root, files, optional_text=source.optional_text)
     if kind == "kaldi" and len(files) == 1:
-        return kaldi.KaldiReader(files[0].parent)
+        return kaldi.KaldiReader(files[0].parent, optional_text=source.optional_text)
     raise InputError(f"{source.path} names files, but the format '{kind}' is read from one folder. Give the folder.")
 
 

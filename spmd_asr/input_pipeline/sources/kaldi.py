@@ -19,9 +19,9 @@ _Value = TypeVar("_Value")
 
 
 class KaldiReader(text_files.TextReader):
-    def __init__(self, folder: Location) -> None:
-        names = storage.names_in(folder)
-        for name in FILES[:2]:
+    def __init__(self, folder: Location, *, optional_text: bool = False) -> None:
+        names, self._optional_text = storage.names_in(folder), optional_text
+        for name in FILES[: 1 if optional_text else 2]:
             if name not in names:
                 raise InputError(f"{folder} has no file named {name}. A Kaldi folder needs wav.scp and text.")
         super().__init__([folder / name for name in FILES if name in names], folder)
@@ -30,8 +30,10 @@ class KaldiReader(text_files.TextReader):
         recordings, segments = self._table("wav.scp", _audio), self._table("segments", _segment)
         speakers, languages = self._table("utt2spk", _word), self._table("utt2lang", _word)
         durations = {} if segments else self._table("utt2dur", lambda value: values.seconds(value, "duration"))
-        path, seen = self.root / "text", set()
-        for number, key, text in text_files.keyed_lines(path):
+        seen = set()
+        for path, number, key, text in self._listed("segments" if segments else "wav.scp"):
+            if key in seen and text is None:
+                continue
             if key in seen:
                 raise text_files.bad_line(path, number, f"{key} has a transcript already. Remove one.")
             seen.add(key)
@@ -43,9 +45,17 @@ class KaldiReader(text_files.TextReader):
                 raise text_files.bad_line(path, number, problem)
             row = {"id": key, "audio": recordings[recording], "text": text, "offset": offset, "duration": duration}
             row |= {"channel": channel, "speaker": speakers.get(key), "language": languages.get(key)}
-            yield RawRow(row, "text", number)
+            yield RawRow(row, path.name, number)
         if left := (segments or recordings).keys() - seen:
-            log.warning("Left out %d utterances that are not in %s, such as %s.", len(left), path, min(left))
+            log.warning(
+                "Left out %d utterances that are not in %s, such as %s.", len(left), self.root / "text", min(left)
+            )
+
+    def _listed(self, utterances: str) -> Iterator[tuple[Location, int, str, str | None]]:
+        """The lines of `text`, and then, if text is optional, those of the file that lists all `utterances`."""
+        for path in (self.root / name for name in ("text", utterances)[: 2 if self._optional_text else 1]):
+            for number, key, rest in text_files.keyed_lines(path) if path in self.files else ():
+                yield path, number, key, rest if path.name == "text" else None
 
     def _table(self, name: str, parse: Callable[[str], _Value]) -> dict[str, _Value]:
         path = self.root / name

@@ -1,0 +1,1 @@
+"""The `label` job: a corpus, transcribed into a manifest and filtered."""

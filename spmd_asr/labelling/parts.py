@@ -1,0 +1,66 @@
+"""What has been decoded so far: a file for each run of rows, which appears whole."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from spmd_asr import storage
+from spmd_asr.errors import InputError, check_format
+from spmd_asr.storage import Location
+
+FORMAT_VERSION = 1
+Decoded = dict[str, Any] | None
+"""A row's `hypothesis`, `language`, `confidence` and `timestamps`; None if its audio is unreadable."""
+
+_PART = re.compile(r"(\d{10})-(\d{10})\.jsonl")
+
+
+class Parts:
+    def __init__(self, output: Location) -> None:
+        self._output, self._folder = output, output / "decoded"
+        self._description = self._folder / "description.json"
+
+    def check_own(self) -> None:
+        if not self._description.exists() and any(
+            not name.startswith(".") and name not in ("decoded", "index", "heartbeat.json")
+            for name in storage.names_in(self._output)
+        ):
+            raise InputError(f"{self._output} is not empty, and `label` did not make it. Choose a new or empty folder.")
+
+    def claim(self, description: Mapping[str, Any]) -> None:
+        """Refuses to mix what different models, data or settings decoded."""
+        if not self._description.exists():
+            storage.write_json(self._description, {"format_version": FORMAT_VERSION, **description})
+            return
+        stored, wanted = self._read(self._description, whole=True)[0], json.loads(json.dumps(description))
+        check_format(self._description, stored.pop("format_version"), FORMAT_VERSION)
+        if differing := [key for key, value in stored.items() if wanted.get(key, value) != value]:
+            lines = "".join(f"  {key}: {stored[key]!r} there, {wanted[key]!r} here\n" for key in differing)
+            raise InputError(f"{self._output} was labelled otherwise:\n{lines}Choose another --output.")
+        for folder in (self._output, self._folder):
+            storage.remove_scratch(folder)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The first row and the end of each part, in order."""
+        return [(int(m[1]), int(m[2])) for m in map(_PART.fullmatch, storage.names_in(self._folder)) if m]
+
+    def write(self, first: int, rows: Sequence[Decoded]) -> None:
+        storage.write_text(self._path(first, first + len(rows)), "".join(json.dumps(row) + "\n" for row in rows))
+
+    def __iter__(self) -> Iterator[tuple[int, list[Decoded]]]:
+        for first, end in self.spans():
+            yield first, self._read(self._path(first, end), rows=end - first)
+
+    def _path(self, first: int, end: int) -> Location:
+        return self._folder / f"{first:010}-{end:010}.jsonl"
+
+    def _read(self, path: Location, rows: int = 1, *, whole: bool = False) -> list[Any]:
+        try:
+            content = path.read_bytes()
+            values = list(map(json.loads, [content] if whole else content.splitlines()))
+        except ValueError:
+            values = []
+        if len(values) != rows:
+            raise InputError(f"{path} is damaged. Delete it, and run the same command again.")
+        return values

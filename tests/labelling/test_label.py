@@ -1,0 +1,137 @@
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import soundfile
+
+import spmd_asr
+from spmd_asr import settings
+from spmd_asr.input_pipeline import audio
+from spmd_asr.input_pipeline.sources.corpus import open_corpus
+from spmd_asr.labelling.job import plan_parts
+from tests.samples import corpus, runs
+from tests.samples.hosts import Hosts
+
+QUICK = ["Evaluation.max_new_tokens=4", "Decoding.temperatures=(0.5,)", "Labelling.save_every=1"]
+
+
+@pytest.fixture(scope="module")
+def command(small_model):
+    def arguments(data, output, *bindings):
+        given = [part for binding in (*QUICK, *bindings) for part in ("--gin_param", binding)]
+        return ["label", "--model", small_model, "--data", data, "--output", output, "--batch-size", 8, *given]
+
+    return arguments
+
+
+def lines(output):
+    return [corpus.read_lines(output / name) for name in ("manifest.jsonl", "dropped.jsonl")]
+
+
+def clips(path, **fields):
+    opened = open_corpus(settings.Source(path=str(path), **fields))
+    return [audio.read_audio(opened.root, utterance, 16_000).tolist() for utterance in opened.utterances()]
+
+
+def test_hosts_that_are_killed_and_stopped_write_the_manifest_of_an_unbroken_run(cli, command, tones, tmp_path):
+    def on_hosts(name):
+        return [[*command(tones / "train.jsonl", tmp_path / name, "Labelling.max_wer=None"), "--mesh", "data=4"]] * 2
+
+    def parts():
+        return len(list(tmp_path.glob("broken/decoded/0*.jsonl")))
+
+    slowly = "import time; from spmd_asr.labelling import parts; write = parts.Parts.write\n"
+    slowly += "parts.Parts.write = lambda *arguments: (write(*arguments), time.sleep(0.3))"
+    with Hosts(*on_hosts("broken"), prelude=slowly) as hosts:
+        hosts.wait_until(lambda: parts() >= 2)
+    with Hosts(*on_hosts("broken"), prelude=slowly) as hosts:
+        hosts.wait_until(lambda: parts() >= 6)
+        hosts.processes[1].send_signal(signal.SIGTERM)
+        assert hosts.wait() == [75, 75], hosts.output()
+    assert "Carrying on" in hosts.output(0)
+    assert parts() < 12
+    # One process with two rows on each of four devices runs the same program.
+    for name in ("broken", "unbroken"):
+        cli(*on_hosts(name)[0], "--mesh", "data=4,tensor=2")
+    kept, dropped = lines(tmp_path / "broken")
+    assert ([row["id"] for row in kept], dropped) == ([f"train{number}" for number in range(96)], [])
+    assert runs.flat(kept) == pytest.approx(runs.flat(lines(tmp_path / "unbroken")[0]), abs=2e-4)
+
+
+def test_a_lost_part_is_decoded_again_to_the_same_bytes_and_thresholds_change_freely(cli, command, tones, tmp_path):
+    data = tones / "test.jsonl"
+    assert "Kept 0 rows" in cli(*command(data, tmp_path)).out
+    before = runs.contents(tmp_path)
+    min(tmp_path.glob("decoded/0*")).unlink()
+    assert "3 of 11 rows are decoded" in cli(*command(data, tmp_path)).err
+    assert runs.contents(tmp_path) == before
+
+    confidences = sorted(row["confidence"] for row in lines(tmp_path)[1])
+    wishes = ["Labelling.max_wer=None", f"Labelling.min_confidence={confidences[4]}", "Labelling.text='hypothesis'"]
+    assert "11 of 11 rows are decoded" in cli(*command(data, tmp_path, *wishes)).err
+    kept, dropped = lines(tmp_path)
+    assert sorted(row["confidence"] for row in kept) == confidences[confidences.index(confidences[4]) :]
+    assert {row["dropped"] for row in dropped} == {"Labelling.min_confidence"}
+    given = {row["id"]: row["text"] for row in corpus.read_lines(data)}
+    assert all((row["text"], row["reference"]) == (row["hypothesis"], given[row["id"]]) for row in kept)
+    summary = json.loads((tmp_path / "summary.json").read_text())["kept"]
+    assert summary == {"examples": len(kept), "hours": pytest.approx(sum(row["duration"] for row in kept) / 3600)}
+
+    assert "Decoding.beams: 1 there, 2 here" in cli(*command(data, tmp_path, "Decoding.beams=2"), status=2).err
+    assert "fingerprint" in cli(*command(tones / "train.jsonl", tmp_path), status=2).err
+
+
+@pytest.mark.parametrize("layout", ["folder", "pattern", "jsonl", "kaldi"])
+def test_audio_without_transcripts_becomes_a_manifest_that_training_reads(cli, command, tones, tmp_path, layout):
+    folder, names = tmp_path / "audio", [f"test{number}.wav" for number in range(3)]
+    folder.mkdir()
+    for name in names:
+        shutil.copy(tones / name, folder)
+    data = {"folder": folder, "pattern": folder / "*.wav", "kaldi": folder}.get(layout, folder / "list.jsonl")
+    if layout == "jsonl":
+        corpus.write_manifest(data, [{"audio": name, "dialect": "north"} for name in names])
+    if layout == "kaldi":
+        (folder / "wav.scp").write_text("".join(f"{name} cat {name} |\n" for name in names))
+    cli(*command(data, tmp_path / "out", "Source.run_commands=True"))
+
+    kept, _ = lines(tmp_path / "out")
+    assert all(row["text"] == row["hypothesis"] and row["segments"] and "wer" not in row for row in kept)
+    assert [row.get("dialect") for row in kept] == ["north" if layout == "jsonl" else None] * 3
+    assert clips(tmp_path / "out" / "manifest.jsonl", run_commands=True) == clips(tones / "test.jsonl")[:3]
+    if layout == "kaldi":
+        with pytest.raises(spmd_asr.InputError, match="data may not run code"):
+            clips(tmp_path / "out" / "manifest.jsonl")
+
+
+def test_clips_in_shards_stay_there_and_long_recordings_are_judged_in_windows(cli, command, tones, tmp_path):
+    cli("prepare", tones / "test.jsonl", "--output", tmp_path / "shards")
+    cli(*command(tmp_path / "shards", tmp_path / "out", "Labelling.max_wer=None"))
+    assert clips(tmp_path / "out" / "manifest.jsonl") == clips(tones / "test.jsonl")
+
+    soundfile.write(tmp_path / "long.wav", corpus.tone(300, 4), 16_000)
+    segments = [{"start": 0, "end": 1.5, "text": "do"}, {"start": 2, "end": 3.4, "text": "re"}]
+    rows = [{"audio": "long.wav", "segments": segments}, {"audio": "absent.wav", "text": "mi"}]
+    data = corpus.write_manifest(tmp_path / "long.jsonl", rows)
+    cli(*command(data, tmp_path / "cut", "Labelling.max_wer=None", "Data.max_unreadable_share=0.5"))
+    kept, dropped = lines(tmp_path / "cut")
+    assert [(row["audio"], row.get("offset"), row["text"]) for row in kept] == [
+        ("../long.wav", None, "do"),
+        ("../long.wav", 1.5, "re"),
+    ]
+    assert [(row["text"], row["dropped"]) for row in dropped] == [("mi", "unreadable audio")]
+
+
+def test_other_files_are_never_written_over(cli, command, tones, tmp_path):
+    (tmp_path / "manifest.jsonl").write_text("mine")
+    assert "is not empty" in cli(*command(tones / "test.jsonl", tmp_path), status=2).err
+    assert "must name a folder" in cli(*command(tones / "test.jsonl", tmp_path / "new.jsonl"), status=2).err
+    assert [path.name for path in tmp_path.iterdir()] == ["manifest.jsonl"]
+
+
+def test_parts_fill_their_batches_and_only_the_gaps():
+    assert list(plan_parts(np.array([1] * 9 + [50] * 6), [(4, 6)], rows=2, batches=2)) == [
+        *[(0, 4), (6, 10)],
+        *[(10, 12), (12, 14), (14, 15)],
+    ]
