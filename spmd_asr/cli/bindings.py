@@ -36,7 +36,13 @@ _PATHS = (
     "Source.audio_root",
     "Augmentation.noise_folder",
 )
-_PATHS_OR_HUB_NAMES = ("Model.name", "Model.config", "Model.tokenizer", "Model.feature_extractor")
+_PATHS_OR_HUB_NAMES = (
+    "Model.name",
+    "Model.config",
+    "Model.tokenizer",
+    "Model.feature_extractor",
+    "Distillation.teacher",
+)
 _CORPORA = ("Data.train", "Data.eval", "Data.test", "Source.path")
 _OF_ONE_LAUNCH = ("Cluster.coordinator", "Cluster.num_processes", "Cluster.process_id")
 

@@ -57,7 +57,13 @@ def _run_job(arguments: argparse.Namespace, settings: Settings) -> None:
         case "label":
             label_command(settings, arguments)
         case "export":
-            export(_workdir(settings), settings.model.step, storage.locate(arguments.output), settings.mesh)
+            export(
+                _workdir(settings),
+                settings.model.step,
+                storage.locate(arguments.output),
+                settings.mesh,
+                adapter=arguments.adapter,
+            )
 
 
 def _print_demo_result(workdir: Workdir) -> None:

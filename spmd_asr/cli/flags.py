@@ -41,6 +41,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--beams": ("Decoding.beams", {"type": int, "help": "1 is greedy search"}),
     "--prompt": ("Decoding.prompt", {"help": "text that the model is told came before"}),
     "--dropout": ("Model.dropout", {"type": float, "help": "dropout rate"}),
+    "--lora-rank": ("Lora.rank", {"type": int, "help": "train adapters of this rank, and freeze the model"}),
     "--mesh": ("Mesh", {"type": _mesh, "metavar": "AXES", "help": f"such as {_MESH_EXAMPLE}"}),
     "--save-every": ("Checkpoints.every", {"type": int, "help": "steps between checkpoints"}),
     "--log-every": ("Run.log_every", {"type": int, "help": "steps between lines of metrics"}),
@@ -50,7 +51,9 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--process-id": ("Cluster.process_id", {"type": int, "help": "this one's number, from 0"}),
 }
 _HOSTS = "--mesh --coordinator --num-processes --process-id"
-_TUNING = f"--workdir --steps --batch-size --learning-rate --dropout --save-every --log-every --pack {_HOSTS}"
+_TUNING = (
+    f"--workdir --steps --batch-size --learning-rate --dropout --lora-rank --save-every --log-every --pack {_HOSTS}"
+)
 _DECODING = f"--model --step --language --task --beams --prompt --batch-size {_HOSTS}"
 _COMMANDS = {
     "demo": ("Fine-tune whisper-tiny on the bundled synthetic corpus, and print WER before and after.", _TUNING),
@@ -69,7 +72,7 @@ _COMMANDS = {
     "prepare": ("Write a corpus as ArrayRecord shards with an index, for pods.", ""),
     "plan": (
         "Compile the training step for a TPU pod, without the pod, and tell whether it fits.",
-        "--model --steps --batch-size --dropout --mesh",
+        "--model --steps --batch-size --dropout --lora-rank --mesh",
     ),
 }
 _REBOUND = {(command, "--batch-size"): "Evaluation.batch_size" for command in ("evaluate", "transcribe", "label")}
@@ -97,6 +100,8 @@ def make_parser() -> argparse.ArgumentParser:
             command.add_argument("--output", required=True, metavar="FOLDER", help="where to write")
         if name == "transcribe":
             _add_transcribe_flags(command)
+        if name == "export":
+            command.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter alone, for PEFT")
         if name == "inspect":
             _add_inspect_flags(command)
         if name == "prepare":

@@ -14,6 +14,7 @@ from spmd_asr.models.dropout import Keys
 from spmd_asr.models.files import ModelFiles
 from spmd_asr.models.parameters import ParameterSpec, Params, Shapes
 from spmd_asr.models.stack import Execution
+from spmd_asr.models.weights import Layout
 
 
 class Objective(Protocol):
@@ -57,6 +58,9 @@ class Family(Objective, Protocol):
 
     @property
     def rows(self) -> RowFormat: ...
+
+    @property
+    def layout(self) -> Layout: ...
 
     def initial_params(self, shapes: Shapes, seed: int) -> Params:
         """The pretrained or random weights, sharded as `shapes` say."""

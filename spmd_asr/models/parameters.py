@@ -25,13 +25,16 @@ class ParameterSpec:
     shape: tuple[int, ...]
     axes: partitioning.Axes
     trainable: bool
+    dtype: str = "float32"
+    constant: bool = False  # the loss reads it, but it is no part of the model: a teacher's weight
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def size_per_device(self, mesh: Mesh) -> int:
-        return math.prod(partitioning.sharding(mesh, self.axes).shard_shape(self.shape))
+    def bytes_per_device(self, mesh: Mesh) -> int:
+        shard = partitioning.sharding(mesh, self.axes).shard_shape(self.shape)
+        return math.prod(shard) * jnp.dtype(self.dtype).itemsize
 
     @property
     def decays(self) -> bool:
@@ -43,7 +46,7 @@ class Blueprint(Generic[Network]):
     """A network's structure, without values."""
 
     def __init__(self, build: Callable[[jax.Array], Network], trainable: Callable[[str], bool]) -> None:
-        self._build = build
+        self.build = build
         named, self._structure = _flatten(jax.eval_shape(lambda: build(jax.random.key(0))))
         self._variables = named
         self.specs = {
@@ -58,14 +61,32 @@ class Blueprint(Generic[Network]):
         return network
 
     def initialize(self, key: jax.Array) -> Params:
-        return {name: variable[...] for name, variable in _flatten(self._build(key))[0].items()}
+        return {name: variable[...] for name, variable in _flatten(self.build(key))[0].items()}
 
 
 def sharded_shapes(specs: Mapping[str, ParameterSpec], mesh: Mesh) -> Shapes:
     return {
-        name: jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=partitioning.sharding(mesh, spec.axes))
+        name: jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=partitioning.sharding(mesh, spec.axes))
         for name, spec in specs.items()
     }
+
+
+def is_projection(name: str, spec: ParameterSpec) -> bool:
+    """Whether it is the matrix of a `Linear` in a stack of layers. These hold nearly all of a large model."""
+    return name.endswith(".kernel") and len(spec.axes) == 3 and spec.axes[0] == "layers"
+
+
+def with_projections_in(dtype: str, specs: Mapping[str, ParameterSpec]) -> dict[str, ParameterSpec]:
+    """A product rounds its matrix to the type of the activations, so holding it in that type changes no result."""
+    return {
+        name: dataclasses.replace(spec, dtype=dtype) if is_projection(name, spec) else spec
+        for name, spec in specs.items()
+    }
+
+
+def take_as(specs: Mapping[str, ParameterSpec], params: Params) -> Params:
+    """Moves those of `params` that `specs` name out of it, each in its type, so that no two copies pile up."""
+    return {name: params.pop(name).astype(spec.dtype) for name, spec in specs.items() if name in params}
 
 
 def _flatten(network: nnx.Module) -> tuple[dict[str, nnx.Variable], jax.tree_util.PyTreeDef]:

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from spmd_asr import partitioning
-from spmd_asr.families.registry import make_objective
 from spmd_asr.models.files import ModelFiles
 from spmd_asr.planning import compiler
 from spmd_asr.planning.lowering import batch_shapes, lower_step
 from spmd_asr.settings import Settings
+from spmd_asr.training.learner import objective_for
 from spmd_asr.training.program import Program, global_batch_size, mesh_for
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Trial:
 
     def __init__(self, files: ModelFiles, settings: Settings, devices: Sequence[jax.Device]) -> None:
         self.settings, run = settings, settings.run
-        self.objective = make_objective(files, settings.model, settings.targets, devices[0], settings.augmentation)
+        self.objective = objective_for(files, settings, devices[0])
         self.mesh = mesh_for(self.objective, settings.mesh, devices)
         self.batch_size = global_batch_size(run, self.mesh)
         self.program = Program(self.objective, self.mesh, settings.optimizer, run.accumulation_steps)
@@ -60,7 +60,7 @@ class Trial:
 
     def kept_bytes(self) -> int:
         """A chip's share of the activations that wait for the backward pass. Tracing alone gives this lower bound."""
-        params, specs = self.program.abstract.params, self.objective.parameters
+        params, specs = self.program.abstract.params | self.program.abstract.constants, self.objective.parameters
         trained = {name: shape for name, shape in params.items() if specs[name].trainable}
         shards = partitioning.batch_shards(self.mesh)
 

@@ -46,6 +46,6 @@ def parameter_table(specs: Mapping[str, ParameterSpec], mesh: Mesh) -> list[str]
     lines = [f"{'Part':<26}{'Parameters':>15}{'Trainable':>15}{'MiB a device':>14}"]
     for part, members in (*parts.items(), ("total", list(specs.values()))):
         size, trainable = sum(spec.size for spec in members), sum(spec.size for spec in members if spec.trainable)
-        held = sum(spec.size_per_device(mesh) for spec in members)
-        lines.append(f"{part:<26}{size:>15,}{trainable:>15,}{4 * held / 2**20:>14,.1f}")
+        held = sum(spec.bytes_per_device(mesh) for spec in members)
+        lines.append(f"{part:<26}{size:>15,}{trainable:>15,}{held / 2**20:>14,.1f}")
     return lines

@@ -6,8 +6,10 @@ import typing
 from spmd_asr.errors import InputError
 from spmd_asr.settings.data import Augmentation, Data, Packing, Targets
 from spmd_asr.settings.decoding import Decoding
+from spmd_asr.settings.distillation import Distillation
 from spmd_asr.settings.hardware import Cluster, Hardware, Mesh
 from spmd_asr.settings.labelling import Labelling
+from spmd_asr.settings.lora import Lora
 from spmd_asr.settings.model import Model
 from spmd_asr.settings.reporting import Hub, Tracking
 from spmd_asr.settings.source import Source
@@ -20,10 +22,12 @@ __all__ = [
     "Cluster",
     "Data",
     "Decoding",
+    "Distillation",
     "Evaluation",
     "Hardware",
     "Hub",
     "Labelling",
+    "Lora",
     "Mesh",
     "Model",
     "Optimizer",
@@ -44,6 +48,8 @@ class Settings:
 
     run: Run = dataclasses.field(default_factory=Run)
     model: Model = dataclasses.field(default_factory=Model)
+    lora: Lora = dataclasses.field(default_factory=Lora)
+    distillation: Distillation = dataclasses.field(default_factory=Distillation)
     mesh: Mesh = dataclasses.field(default_factory=Mesh)
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
     cluster: Cluster = dataclasses.field(default_factory=Cluster)

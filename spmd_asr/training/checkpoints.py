@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 T = TypeVar("T")
 _COMMITTED = "commit_success.txt"  # in a bucket, Orbax writes this where on disk it would rename the folder
+_CONSTANTS = "constants"  # of these a checkpoint has the checksums alone
 _SAVE_TIMEOUT_SECONDS = 1800
 
 
@@ -58,7 +59,8 @@ class CheckpointWriter:
     def save(self, state: TrainState, history: History, run: dict[str, Any]) -> None:
         """Returns once the arrays are copied off the devices."""
         items = _items(state)
-        record = dataclasses.asdict(Record(history, run, {item: checksums(arrays) for item, arrays in items.items()}))
+        summed = items | {_CONSTANTS: state.constants} if state.constants else items
+        record = dataclasses.asdict(Record(history, run, {item: checksums(arrays) for item, arrays in summed.items()}))
         sealed = {"format_version": FORMAT_VERSION, "sha256": _digest(record), **record}
         arrays = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}
         self._manager.save(
@@ -110,30 +112,41 @@ def read_record(checkpoint: Location) -> Record:
     return Record(**stored | {"history": History.from_json(stored["history"])})
 
 
+def agreed_record(checkpoint: Location) -> Record:
+    """As `read_record`, but what is damaged for one host is damaged for all."""
+    with cluster.together(DamagedCheckpointError):
+        return read_record(checkpoint)
+
+
 def read_params(checkpoint: Location, shapes: Shapes) -> Params:
-    return _read_item(checkpoint, "params", shapes, _agreed_record(checkpoint))
+    return _read_item(checkpoint, "params", shapes, agreed_record(checkpoint))
 
 
-def read_state(checkpoint: Location, abstract: TrainState) -> tuple[TrainState, Record]:
-    """Sharded as `abstract` says, whatever mesh wrote it."""
-    record = _agreed_record(checkpoint)
+def read_state(checkpoint: Location, abstract: TrainState, constants: Params) -> tuple[TrainState, Record]:
+    """Sharded as `abstract` says, whatever mesh wrote it. `constants` must be those that the run had."""
+    record = agreed_record(checkpoint)
+    _check_constants(checkpoint, constants, record)
     wanted = _items(abstract)
     params, rest = (_read_item(checkpoint, item, shapes, record) for item, shapes in wanted.items())
-    structure = jax.tree.structure(abstract._replace(params={}))
+    structure = jax.tree.structure(abstract._replace(params={}, constants={}))
     state: TrainState = jax.tree.unflatten(structure, [rest[name] for name in wanted["optimizer"]])
-    return state._replace(params=params), record
+    return state._replace(params=params, constants=constants), record
 
 
 def _items(state: TrainState) -> dict[str, dict[str, Any]]:
     """Flat dicts, so that reading a checkpoint needs none of the classes that wrote it."""
-    rest = jax.tree.leaves_with_path(state._replace(params={}))
+    rest = jax.tree.leaves_with_path(state._replace(params={}, constants={}))
     named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in rest}
     return {"params": state.params, "optimizer": named}
 
 
-def _agreed_record(checkpoint: Location) -> Record:
-    with cluster.together(DamagedCheckpointError):
-        return read_record(checkpoint)
+def _check_constants(checkpoint: Location, constants: Params, record: Record) -> None:
+    found, expected = checksums(constants) if constants else {}, record.checksums.get(_CONSTANTS, {})
+    if changed := sorted(name for name, _ in found.items() ^ expected.items()):
+        raise InputError(
+            f"The teacher's weights are not those that {checkpoint} was trained with, starting with {changed[0]}. "
+            "Put that teacher back, or start a new run from this one's weights: give its workdir as --model."
+        )
 
 
 def _read_item(checkpoint: Location, item: str, shapes: Shapes, record: Record) -> Params:

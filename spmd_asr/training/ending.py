@@ -2,9 +2,10 @@
 
 import json
 import logging
+from typing import cast
 
 from spmd_asr import storage
-from spmd_asr.models.parameters import Params, sharded_shapes
+from spmd_asr.models.parameters import Params, Shapes
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import Display
 from spmd_asr.scoring.outcome import RESULTS, write_outcomes
@@ -22,7 +23,7 @@ def end_run(setup: Setup, params: Params, last_step: int, stop: StopRequest, wat
     evaluation, best, step = setup.settings.evaluation, setup.ranking.best(), last_step
     wants_best = bool(evaluation.patience) if evaluation.export_best is None else evaluation.export_best
     if wants_best and best and best.step != last_step:
-        step, shapes = best.step, sharded_shapes(setup.family.parameters, setup.mesh)
+        step, shapes = best.step, cast(Shapes, setup.program.abstract.params)
         params = checkpoints.newest_readable(
             setup.workdir.checkpoints, [step], lambda checkpoint: checkpoints.read_params(checkpoint, shapes)
         )

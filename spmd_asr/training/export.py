@@ -21,6 +21,7 @@ from spmd_asr.reporting.model_card import Recipe, card_metadata, card_text
 from spmd_asr.scoring.outcome import RESULTS
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
+from spmd_asr.training.adapter import adapter_of, marker_of
 from spmd_asr.training.checksums import checksums
 from spmd_asr.training.program import mesh_for
 from spmd_asr.training.source import open_source
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 STAMP = "spmd_asr.json"
 
 
-def export(workdir: Workdir, step: int | Literal["best"] | None, output: Location, mesh: settings.Mesh) -> None:
+def export(
+    workdir: Workdir, step: int | Literal["best"] | None, output: Location, mesh: settings.Mesh, *, adapter: bool
+) -> None:
     model = settings.Model(name=str(workdir.root), step=step)
     with cluster.together():
         if not workdir.holds_a_run():
@@ -43,8 +46,9 @@ def export(workdir: Workdir, step: int | Literal["best"] | None, output: Locatio
         source = open_source(model)
         family = make_family(source.files, model, settings.Targets())
     source.fetch()
-    params, loaded_step = source.load_params(family, mesh_for(family, mesh, jax.devices()))
-    write_export(storage.absolute(output), family, params, workdir, loaded_step or 0)
+    trained = source.load_trained(family, mesh_for(family, mesh, jax.devices()))
+    family, params, loaded_step, _ = adapter_of(trained, workdir) if adapter else trained
+    write_export(storage.absolute(output), family, params, workdir, loaded_step)
 
 
 def finish_run(family: Family, params: Params, workdir: Workdir, step: int) -> None:
@@ -74,7 +78,7 @@ def model_writer(family: Family, params: Params, workdir: Workdir, step: int) ->
 
     def write(output: Location) -> None:
         files = files_in(workdir.model_files, str(workdir.root))
-        with storage.staged_folder(output, marker=CONFIG) as staged:
+        with storage.staged_folder(output, marker=marker_of(family)) as staged:
             for name, path in files.paths.items():
                 (staged / name).write_bytes(path.read_bytes())
             family.write_weights(staged, whole)

@@ -4,6 +4,7 @@ A checkpoint describes its run: `model` and `data` must match for a resume, chan
 holds the values that are resolved only once, and `rewind` notes one that is already done.
 """
 
+import dataclasses
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import Any
 from spmd_asr import settings
 from spmd_asr.errors import InputError, without_addresses
 from spmd_asr.input_pipeline.feed import Feed
+from spmd_asr.models.parameters import Params
 from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.checkpoints import DamagedCheckpointError
 from spmd_asr.training.history import History
@@ -30,6 +32,13 @@ def describe_model(model: settings.Model, optimizer: settings.Optimizer) -> dict
     described["Model.freeze"] = sorted(set(model.freeze))
     described["Optimizer.factory"] = optimizer.factory and hook_name(optimizer.factory)
     return described
+
+
+def describe_method(lora: settings.Lora, distillation: settings.Distillation) -> dict[str, Any]:
+    """The settings of a method that is off count for nothing."""
+    lora = dataclasses.replace(lora, projections=tuple(sorted(lora.projections))) if lora.rank else settings.Lora()
+    groups = lora, distillation if distillation.enabled else settings.Distillation()
+    return {f"{type(group).__name__}.{field}": value for group in groups for field, value in vars(group).items()}
 
 
 def describe_tuning(
@@ -91,6 +100,8 @@ class Resumption:
 
     def check_model(self, model: dict[str, Any]) -> None:
         stored = self.run.get("model", {})
+        if stored:  # runs from before there were other methods name none
+            stored = json.loads(json.dumps(describe_method(settings.Lora(), settings.Distillation()))) | stored
         # A folder is recorded by its absolute path, but need no longer exist.
         same_paths = {
             key: stored[key]
@@ -104,12 +115,14 @@ class Resumption:
             cure = " To carry on here with a new data order, set Checkpoints.allow_new_data_order = True."
             self._refuse(_differences(self.run.get("data", {}), data), cure)
 
-    def restore(self, abstract: TrainState, data: dict[str, Any], steps: int) -> tuple[TrainState, History]:
+    def restore(
+        self, abstract: TrainState, constants: Params, data: dict[str, Any], steps: int
+    ) -> tuple[TrainState, History]:
         """Loads the newest good checkpoint, and moves any after it aside."""
         folder, cure = self._workdir.checkpoints, "Their view of the workdir may lag: try again in a minute."
         cluster.check_agreement({"the saved steps": self._steps}, cure)
         state, record = checkpoints.newest_readable(
-            folder, self._steps, lambda at: checkpoints.read_state(at, abstract)
+            folder, self._steps, lambda at: checkpoints.read_state(at, abstract, constants)
         )
         history = record.history
         if history.step > steps:

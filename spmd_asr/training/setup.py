@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 
+from spmd_asr.families.family import Family
 from spmd_asr.families.registry import make_family
 from spmd_asr.input_pipeline.augmenter import Augmenter
 from spmd_asr.models.files import files_in
-from spmd_asr.settings import Settings
+from spmd_asr.settings import Model, Settings
 from spmd_asr.training import cluster, resume
 from spmd_asr.training.corpora import Indexer, make_feed, open_scored_corpora, open_training_corpora
 from spmd_asr.training.evaluator import Evaluator
+from spmd_asr.training.learner import Learner
 from spmd_asr.training.program import Program, global_batch_size, mesh_for
 from spmd_asr.training.ranking import Ranking
 from spmd_asr.training.source import ModelSource, open_source
@@ -27,6 +29,7 @@ class Setup:
     def __init__(self, settings: Settings, workdir: Workdir) -> None:
         self.settings, self.workdir, run = settings, workdir, settings.run
         self._described_model = resume.describe_model(settings.model, settings.optimizer)
+        self._described_model |= resume.describe_method(settings.lora, settings.distillation)
         self._tuning = resume.describe_tuning(
             settings.model, settings.optimizer, settings.targets, settings.augmentation
         )
@@ -35,7 +38,8 @@ class Setup:
             self.ranking = Ranking(workdir.ranking, writes=cluster.is_leader())
             corpora, scored = open_training_corpora(settings), open_scored_corpora(settings)
             self.source = self._open_source()
-            self.family = make_family(self.source.files, settings.model, settings.targets, settings.augmentation)
+            self.learner = Learner(self.source, settings, self._make_family)
+            self.family = self.learner.family
             self.augmenter = Augmenter(settings.augmentation, self.family.rows.limits.sample_rate)
         self.mesh = mesh_for(self.family, settings.mesh, jax.devices())
         stored_size = self.resumption.resolved_before("batch_size", "per_device_batch_size", run.per_device_batch_size)
@@ -55,7 +59,7 @@ class Setup:
 
         indexes = [(self.indexer.load(corpus, training=False), role) for corpus, role in scored]
         self.evaluator = Evaluator(self.family, indexes, self.mesh, settings) if indexes else None
-        self.source.fetch()
+        self.learner.fetch()
 
     @property
     def resolved(self) -> Settings:
@@ -75,6 +79,9 @@ class Setup:
         model = self.resumption.run.get("model", self._described_model)
         described = {"model": model, "data": self.described_data, "tuning": self._tuning}
         return described | {"size": size, "rewind": self.resumption.rewind}
+
+    def _make_family(self, model: Model) -> Family:
+        return make_family(self.source.files, model, self.settings.targets, self.settings.augmentation)
 
     def _open_source(self) -> ModelSource:
         if self.resumption:

@@ -1,18 +1,31 @@
 """Opens what `--model` names: a Hub model, a model folder, or a workdir."""
 
 import dataclasses
+import functools
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from spmd_asr import settings
 from spmd_asr.errors import InputError
 from spmd_asr.families.family import Family
+from spmd_asr.families.lora.family import LoraFamily
 from spmd_asr.models import files as model_files
+from spmd_asr.models.lora import adapted
 from spmd_asr.models.parameters import Params, sharded_shapes
 from spmd_asr.storage import Location
 from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.ranking import Ranking
 from spmd_asr.training.workdir import Workdir
+
+
+class Trained(NamedTuple):
+    """A checkpoint's model as it was trained, with any adapters apart."""
+
+    family: Family
+    params: Params
+    step: int
+    model: dict[str, Any]  # its settings, by binding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +45,16 @@ class ModelSource:
             cluster.check_agreement(found | {"the model's checkpoints": list(self.steps)}, cure)
 
     def load_params(self, family: Family, mesh: Mesh, seed: int = 0) -> tuple[Params, int | None]:
-        """The weights, already sharded, and the step of the checkpoint if they come from one."""
-        shapes = sharded_shapes(family.parameters, mesh)
+        """The weights, sharded and with any adapters merged, and the step of the checkpoint if they come from one."""
         if self.workdir is None:
             with cluster.together():
-                return family.initial_params(shapes, seed), None
+                return family.initial_params(sharded_shapes(family.parameters, mesh), seed), None
+        trained, params, step, _ = self.load_trained(family, mesh)
+        return trained.merged(params) if isinstance(trained, LoraFamily) else params, step
 
-        def read(checkpoint: Location) -> tuple[Params, int]:
-            return checkpoints.read_params(checkpoint, shapes), int(checkpoint.name)
-
+    def load_trained(self, family: Family, mesh: Mesh) -> Trained:
+        assert self.workdir
+        read = functools.partial(_read_trained, family, mesh)
         return checkpoints.newest_readable(self.workdir.checkpoints, self.steps, read)
 
 
@@ -56,6 +70,16 @@ def open_source(model: settings.Model) -> ModelSource:
     files = model_files.find_files(dataclasses.replace(model, name=str(workdir.model_files)))
     files = dataclasses.replace(files, name=name)
     return ModelSource(files) if model.from_scratch else ModelSource(files, None, workdir, _steps(workdir, model.step))
+
+
+def _read_trained(family: Any, mesh: Mesh, checkpoint: Location) -> Trained:
+    record = checkpoints.agreed_record(checkpoint)
+    model = record.run["model"]
+    if projections := adapted(record.checksums["params"]):
+        chosen = {name.removeprefix("Lora."): value for name, value in model.items() if name.startswith("Lora.")}
+        family = LoraFamily(family, settings.Lora(**chosen), projections)
+    params = checkpoints.read_params(checkpoint, sharded_shapes(family.parameters, mesh))
+    return Trained(family, params, int(checkpoint.name), model)
 
 
 def _steps(workdir: Workdir, step: int | str | None) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ class TrainState(NamedTuple):
     params: Params  # frozen ones too
     optimizer: Any  # of the trainable parameters alone
     loss_scale: LossScale
+    constants: Params  # passed from step to step, and never saved
 
 
 def abstract_state(specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt, mesh: Mesh) -> TrainState:
@@ -37,7 +38,7 @@ def abstract_state(specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt, m
 def create_state(
     params: Params, specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt, abstract: TrainState
 ) -> TrainState:
-    """Takes over `params`, which may not be used afterwards."""
+    """Takes over `params`, constants included, which may not be used afterwards."""
     create = jax.jit(
         lambda params: _fresh(params, specs, optimizer), donate_argnums=0, out_shardings=shardings(abstract)
     )
@@ -54,4 +55,6 @@ def trainable_params(params: Params, specs: Mapping[str, ParameterSpec]) -> Para
 
 def _fresh(params: Params, specs: Mapping[str, ParameterSpec], optimizer: OptimizerAt) -> TrainState:
     optimizer_state = optimizer(jnp.float32(0)).init(trainable_params(params, specs))
-    return TrainState(jnp.int32(0), params, optimizer_state, LossScale.initial())
+    constants = {name: value for name, value in params.items() if specs[name].constant}
+    own = {name: value for name, value in params.items() if name not in constants}
+    return TrainState(jnp.int32(0), own, optimizer_state, LossScale.initial(), constants)

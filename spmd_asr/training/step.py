@@ -60,7 +60,7 @@ def make_train_step(
     ) -> tuple[TrainState, StepReport]:
         count, scale = batch["loss_count"].sum(), state.loss_scale.scale if scaled else jnp.float32(1)
         key, weight = jax.random.fold_in(run_key, state.step), scale / jnp.maximum(count, 1)
-        loss_sum, grads = _accumulate(family, state.params, batch, key, weight, micro_batches)
+        loss_sum, grads = _accumulate(family, state.params | state.constants, batch, key, weight, micro_batches)
         grads = jax.tree.map(lambda grad: grad / scale, grads)
         norm = optax.tree.norm(grads)
         if clip_norm is not None:
@@ -80,7 +80,7 @@ def make_train_step(
             loss_sum, count, norm, learning_rate, scale, ~applied, nonfinite, **tallies, requests=requests.any(axis=0)
         )
         next_scale = state.loss_scale.after(finite) if scaled else state.loss_scale
-        return TrainState(state.step + 1, state.params | after, moments, next_scale), report
+        return TrainState(state.step + 1, state.params | after, moments, next_scale, state.constants), report
 
     replicated = abstract.step.sharding
     return jax.jit(train_step, donate_argnums=0, out_shardings=(shardings(abstract), replicated))

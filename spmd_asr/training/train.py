@@ -82,8 +82,9 @@ def train(settings: Settings, render_config: Callable[[Settings], str]) -> int:
 def _starting_point(setup: Setup, clock: Clock) -> tuple[TrainState, History]:
     program = setup.program
     if setup.resumption:
-        return setup.resumption.restore(program.abstract, setup.described_data, setup.steps)
-    params, _ = setup.source.load_params(setup.family, setup.mesh, setup.settings.run.seed)
+        constants = setup.learner.constants(setup.mesh)
+        return setup.resumption.restore(program.abstract, constants, setup.described_data, setup.steps)
+    params = setup.learner.initial_params(setup.mesh)
     return create_state(params, setup.family.parameters, program.optimizer, program.abstract), History(clock=clock)
 
 

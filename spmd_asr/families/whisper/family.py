@@ -29,6 +29,7 @@ class WhisperFamily(WhisperObjective):
         super().__init__(files, model, targets, augmentation, device)
         self.files, self._model = files, model
         self.vocabulary = Vocabulary(files, self.arch.vocab_size)
+        self.layout = weights.layout(self.arch.vocab_size)
         self.rows = WhisperRows(self.vocabulary, self.arch, targets)
 
     def initial_params(self, shapes: Shapes, seed: int) -> Params:

@@ -25,6 +25,8 @@ _MASKS = 2  # the place of their keys, after those of the encoder and the decode
 
 
 class WhisperObjective:
+    head_modules = ()  # the output projection is never new, so LoRA leaves it frozen
+
     def __init__(
         self,
         files: ModelFiles,
@@ -55,11 +57,21 @@ class WhisperObjective:
         trained = [name for name, spec in self.parameters.items() if spec.trainable]
         return training_flops(self.arch, bucket, lambda prefix: any(name.startswith(prefix) for name in trained))
 
+    def positions(self, projection: str, bucket: int) -> int:
+        hears = projection.startswith("encoder.") or projection.endswith(("encoder_attn.k_proj", "encoder_attn.v_proj"))
+        return self.arch.max_source_positions if hears else bucket
+
     def loss_sum(self, params: Params, batch: Batch, keys: Keys | None) -> jax.Array:
         network = self.blueprint.bind(params)
+        encoded = network.encode(self.features(batch, keys), keys)
+        return self.cross_entropy_sum(network.decode(batch["tokens"], encoded, keys), batch)
+
+    def features(self, batch: Batch, keys: Keys | None) -> jax.Array:
         features, frames = log_mel(batch["audio"], self.arch.num_mel_bins), batch["audio_seconds"] * _FRAMES_A_SECOND
-        encoded = network.encode(spec_augment(features, frames, self._augmentation, fold(keys, _MASKS)), keys)
-        return self.row_losses(network.decode(batch["tokens"], encoded, keys), batch, self._label_smoothing).sum()
+        return spec_augment(features, frames, self._augmentation, fold(keys, _MASKS))
+
+    def cross_entropy_sum(self, logits: jax.Array, batch: Batch) -> jax.Array:
+        return self.row_losses(logits, batch, self._label_smoothing).sum()
 
     def row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
         covered = batch["loss_start"], batch["loss_count"]

@@ -1,0 +1,1 @@
+"""A Whisper that learns from another."""

@@ -1,0 +1,1 @@
+"""LoRA, for a model of any family."""

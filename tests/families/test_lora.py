@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+
+from spmd_asr import settings
+from spmd_asr.errors import InputError
+from spmd_asr.models.lora import DOWN, UP
+from spmd_asr.training.program import Program
+from tests.samples.flops import whisper_flops
+from tests.samples.learners import learner_of
+from tests.samples.small_whisper import family_of
+from tests.samples.steps import mesh_of, params_of, random_rows
+
+
+def logits_of(family, params, rows):
+    def logits(params, rows):
+        network = family.blueprint.bind(params)
+        return network.decode(rows["tokens"], network.encode(family.features(rows, None)))
+
+    return np.asarray(jax.jit(logits, compiler_options={"xla_allow_excess_precision": False})(params, rows))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_it_starts_at_the_logits_of_the_base(small_model, dtype):
+    base = family_of(small_model, dtype=dtype)
+    learner = learner_of(small_model, {"dtype": dtype}, lora=settings.Lora(4, base_dtype=dtype))
+    rows, params = random_rows(base, 2), learner.initial_params(mesh_of())
+    assert params["decoder.layers.fc1.kernel"].dtype == dtype
+    assert params["decoder.layers.fc1" + DOWN].all()
+    np.testing.assert_array_equal(logits_of(learner.family, params, rows), logits_of(base, params_of(base), rows))
+
+
+def test_only_the_chosen_adapters_have_optimizer_state_and_they_are_split_like_their_kernels(small_model):
+    lora = settings.Lora(4, projections=("fc1", "encoder_attn.out_proj"))
+    family = learner_of(small_model, {"freeze": ("encoder",)}, lora=lora).family
+    moments = Program(family, mesh_of(1, 2, 2), settings.Optimizer(), 1).abstract.optimizer[0].mu
+    assert {name: moment.sharding.shard_shape(moment.shape) for name, moment in moments.items()} == {
+        "decoder.layers.fc1" + DOWN: (2, 16, 4),
+        "decoder.layers.fc1" + UP: (2, 4, 32),
+        "decoder.layers.encoder_attn.out_proj" + DOWN: (2, 16, 4),
+        "decoder.layers.encoder_attn.out_proj" + UP: (2, 4, 16),
+    }
+
+
+@pytest.mark.parametrize(("projections", "freeze"), [((), ()), (("q_proj", "v_proj"), ()), ((), ("encoder",))])
+def test_the_flops_are_those_of_a_backward_pass_without_the_kernels_gradients(small_model, projections, freeze):
+    model = {"config_overrides": {"vocab_size": 512}, "freeze": freeze}
+    family = learner_of(small_model, model, lora=settings.Lora(4, projections=projections)).family
+    # The formula leaves in the narrow gradient from two adapters to a frozen encoder's output: layers, frames, width.
+    unused = 2 * 2 * (2 * 100 * 32 * 4) if freeze else 0
+    assert family.training_flops(48) - unused == whisper_flops(family)
+
+
+@pytest.mark.parametrize(
+    ("model", "projections", "message"),
+    [
+        ({}, ("q_prj",), "Did you mean q_proj"),
+        ({}, ("conv1",), "Choose from fc1, fc2, k_proj"),
+        ({"freeze": ("decoder",)}, ("encoder_attn.q_proj",), "Take a part out of Model.freeze"),
+        ({"from_scratch": True}, (), "random weights"),
+    ],
+)
+def test_bad_settings_name_their_cure(small_model, model, projections, message):
+    with pytest.raises(InputError, match=message):
+        learner_of(small_model, model, lora=settings.Lora(4, projections=projections))

@@ -1,0 +1,42 @@
+"""The matrix products in a traced loss and its gradient."""
+
+import math
+from unittest import mock
+
+import jax
+import jax.extend
+
+from spmd_asr.models import attention
+from spmd_asr.models.whisper.features import log_mel
+from tests.samples.steps import random_rows
+
+
+def product_flops(jaxpr):
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+            total += 2 * depth * equation.outvars[0].aval.size
+        inner = sum(map(product_flops, jax.extend.core.jaxprs_in_params(equation.params)))
+        total += inner * (equation.params["length"] if equation.primitive.name == "scan" else 1)
+    return total
+
+
+def gradient_flops(objective, rows):
+    """With plain attention, as the kernels recompute their scores."""
+    specs = objective.parameters
+    trained, frozen = (
+        {name: jax.ShapeDtypeStruct(spec.shape, "float32") for name, spec in specs.items() if spec.trainable == wanted}
+        for wanted in (True, False)
+    )
+    gradient = jax.grad(lambda trained, frozen: objective.loss_sum(trained | frozen, rows, None))
+    with mock.patch.object(attention, "attend", lambda q, k, v, **_: jax.nn.softmax(q @ k.swapaxes(2, 3)) @ v):
+        return product_flops(jax.make_jaxpr(gradient)(trained, frozen).jaxpr)
+
+
+def whisper_flops(family, spectrograms=1):
+    """For one row of the smallest bucket, without its log-mel."""
+    rows = random_rows(family, 1)
+    features = jax.make_jaxpr(lambda: log_mel(rows["audio"], 80))().jaxpr
+    return gradient_flops(family, rows) - spectrograms * product_flops(features)
