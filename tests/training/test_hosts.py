@@ -65,7 +65,8 @@ def test_two_hosts_give_the_loss_and_scores_of_one(cli, command, unbroken, tmp_p
 
 def test_each_host_reads_only_its_rows_and_one_builds_the_index_and_reports(unbroken):
     counts = [len(reads(unbroken, host, "read_audio")) for host in (0, 1)]
-    assert sum(counts) == runs.column(unbroken.workdir, "train/clips")[-1] + 1
+    # The one validation clip is read to be scored, and again for its player in report.html.
+    assert sum(counts) == runs.column(unbroken.workdir, "train/clips")[-1] + 2
     assert min(counts) > 0.35 * sum(counts)
     assert [len(reads(unbroken, host, "seconds_of")) for host in (0, 1)] == [97, 0]
     assert ["step 30/30" in unbroken.output(host) for host in (0, 1)] == [True, False]
