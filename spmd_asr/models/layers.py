@@ -9,6 +9,7 @@ from flax import nnx
 
 from spmd_asr.models import attention
 from spmd_asr.models.dropout import Keys
+from spmd_asr.models.platform import on_cpu
 from spmd_asr.partitioning import Axes, constrain
 
 HIDDEN: Axes = ("batch", None, None)
@@ -37,7 +38,7 @@ class Linear(nnx.Module):
         self.bias = parameter(jnp.zeros(shape[1]), axes[1:]) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x @ self.kernel[...].astype(x.dtype)
+        y = (_product_on_cpu if on_cpu() else jnp.matmul)(x, self.kernel[...].astype(x.dtype))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -138,6 +139,21 @@ class Attention(nnx.Module):
     def _output(self, mixed: jax.Array) -> jax.Array:
         batch, _, length, _ = mixed.shape
         return constrain(self.out_proj(mixed.swapaxes(1, 2).reshape(batch, length, -1)), HIDDEN)
+
+
+@jax.custom_vjp
+def _product_on_cpu(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """XLA folds a transpose into the product for the kernel's gradient, which then runs at half the speed."""
+    return x @ kernel
+
+
+def _product_gradients(operands: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = operands
+    transposed = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    return d_y @ kernel.T, transposed @ d_y.reshape(-1, d_y.shape[-1])
+
+
+_product_on_cpu.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)
 
 
 # Both are cheap to recompute, and would otherwise keep several arrays of their input's size for the backward pass.

@@ -52,7 +52,7 @@ def run_layers(
     def apply(x: jax.Array, numbered: tuple[jax.Array, Any]) -> tuple[jax.Array, None]:
         index, layer = numbered
         layer_keys = fold(keys, index)
-        return layer_drop(x, layer(x, *context, layer_keys), layerdrop, layer_keys), None
+        return layer_drop(lambda x: layer(x, *context, layer_keys), x, layerdrop, layer_keys), None
 
     if execution.remat != "none":
         # Across a loop's iterations XLA cannot undo the recomputation, so only unrolled layers need the guard.

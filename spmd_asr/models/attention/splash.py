@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from spmd_asr.models.platform import on_cpu
+
 _RESULT = "splash_attention"
 keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
 
@@ -36,7 +38,7 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, counts: jax.Array
         splash.MultiHeadMask([mask] * heads),
         block_sizes=blocks,
         residual_checkpoint_name=_RESULT,
-        interpret=_platform() == "cpu",
+        interpret=on_cpu(),
     )
     padded = counts is not None or (keys > real_keys and not (causal and real_queries <= real_keys))
 
@@ -56,9 +58,3 @@ def _pad(array: jax.Array) -> jax.Array:
 
 def _block(length: int, most: int) -> int:
     return max(size for size in range(_LANES, most + 1, _LANES) if length % size == 0)
-
-
-def _platform() -> str:
-    """Of the mesh, which is not this process's own when `plan` compiles."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return str(device.platform) if device else jax.default_backend()

@@ -51,7 +51,7 @@ def _forward(
         peak = scores.max(axis=-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
-        output = _product("qk,kd->qd", _drop(weights, rate, head_key).astype(v.dtype), v) / total
+        output = _product("qk,kd->qd", _dropper(weights.shape, rate, head_key)(weights).astype(v.dtype), v) / total
         return output.astype(v.dtype), (peak + jnp.log(total))[:, 0]
 
     output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, counts, head_keys), _RESULT)
@@ -70,13 +70,14 @@ def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: j
         d_out: jax.Array,
     ) -> tuple[jax.Array, ...]:
         weights = jnp.exp(_scores(q, k, count, causal) - log_total[:, None])
-        d_weights = _drop(_product("qd,kd->qk", d_out, v), rate, head_key)
+        drop = _dropper(weights.shape, rate, head_key)
+        d_weights = drop(_product("qd,kd->qk", d_out, v))
         # The softmax gradient needs sum(weights * d_weights) over keys, which equals this far shorter sum.
         mean = (d_out.astype(jnp.float32) * output).sum(axis=-1, keepdims=True)
         d_scores = (weights * (d_weights - mean)).astype(q.dtype)
         d_q = _product("qk,kd->qd", d_scores, k)
         d_k = _product("qk,qd->kd", d_scores, q)
-        d_v = _product("qk,qd->kd", _drop(weights, rate, head_key).astype(v.dtype), d_out)
+        d_v = _product("qk,qd->kd", drop(weights).astype(v.dtype), d_out)
         return tuple(gradient.astype(q.dtype) for gradient in (d_q, d_k, d_v))
 
     return (*_over_heads(one_head, *residuals, d_output), None, None)
@@ -92,10 +93,11 @@ def _scores(q: jax.Array, k: jax.Array, count: PerHead, causal: bool) -> jax.Arr
     return jnp.where(jnp.tri(len(q), len(k), dtype=bool), scores, -jnp.inf) if causal else scores
 
 
-def _drop(weights: jax.Array, rate: float, head_key: jax.Array | None) -> jax.Array:
+def _dropper(shape: tuple[int, ...], rate: float, head_key: PerHead) -> Callable[[jax.Array], jax.Array]:
     if head_key is None:
-        return weights
-    return jnp.where(jax.random.bernoulli(head_key, 1 - rate, weights.shape), weights / (1 - rate), 0)
+        return lambda weights: weights
+    kept = jax.random.bernoulli(head_key, 1 - rate, shape)
+    return lambda weights: jnp.where(kept, weights / (1 - rate), 0)
 
 
 def _over_heads(one_head: Callable[..., Any], *arrays: jax.Array | None) -> Any:
