@@ -35,6 +35,7 @@ _PATHS = (
     "Source.cache_dir",
     "Source.audio_root",
     "Augmentation.noise_folder",
+    "Ctc.log_probs_folder",
 )
 _PATHS_OR_HUB_NAMES = (
     "Model.name",

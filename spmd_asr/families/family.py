@@ -1,6 +1,6 @@
 """All that training, evaluation and export know about a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -9,12 +9,16 @@ import jax
 from spmd_asr import settings
 from spmd_asr.decoding.recognizer import Recognizer
 from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.input_pipeline.buckets import Bucket
 from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.models.dropout import Keys
 from spmd_asr.models.files import ModelFiles
 from spmd_asr.models.parameters import ParameterSpec, Params, Shapes
 from spmd_asr.models.stack import Execution
 from spmd_asr.models.weights import Layout
+
+ReadTranscripts = Callable[[], Iterable[str]]
+"""Those of the training data, for a family that builds its vocabulary. Only a run that is just starting has them."""
 
 
 class Objective(Protocol):
@@ -38,6 +42,10 @@ class Objective(Protocol):
 
     @property
     def largest_bucket(self) -> int: ...
+
+    def planned_bucket(self, batch_size: int, max_seconds: float | None) -> Bucket:
+        """The one that needs the most memory, whatever the data."""
+        ...
 
     def row_shapes(self, bucket: int) -> Shapes:
         """The arrays of one training row."""

@@ -36,12 +36,14 @@ def training_batches(
     """The next `steps` batches, each with its place in the data order."""
     ahead, local = _LookAhead(orders), len(partitioning.local_rows(mesh, batch_size))
 
-    def load(step: int, number: int) -> Row:
+    def load(step: int, number: int) -> list[Row]:
         order = ahead[step]
-        row = training_row(order.rows[number], order.place.bucket, rows, augmenter)
+        bucket = order.place.bucket
+        own = order.rows[number * bucket.multiple : (number + 1) * bucket.multiple]
+        loaded = [training_row(row, bucket.size, rows, augmenter) for row in own]
         if step * local + number < data.log_examples:
-            log.info("Row %d: %s", step * local + number, rows.show(row))
-        return row
+            log.info("Row %d: %s", step * local + number, rows.show(loaded[0]))
+        return loaded
 
     with _prefetched(load, steps, batch_size, mesh, data) as batches:
         yield ((batch, ahead.release(step).place) for step, batch in enumerate(batches))
@@ -52,20 +54,28 @@ def training_row(order: RowOrder, bucket: int, rows: RowFormat, augmenter: Augme
     for number, (example, speed) in enumerate(zip(plan.examples, plan.speeds, strict=True)):
         if clip := _read(order.find(example), rows.limits):
             clips.append(Clip(clip.utterance, augmenter(clip.samples, speed, plan.style.seed, number), speed))
-    tallies = _tallies(clips, len(plan.examples) + order.unreadable, rows.limits)
-    return rows.training_row(clips, bucket, plan.style) | tallies
+    row = rows.training_row(clips, bucket, plan.style)
+    if clips and not row["loss_count"]:
+        corpus, utterance, _ = order.find(plan.examples[0])
+        log.warning("Skipping %s: its audio ends early, and is too short for its text.", corpus.where(utterance))
+        clips = []
+    return row | _tallies(clips, len(plan.examples) + order.unreadable, rows.limits)
 
 
 @contextlib.contextmanager
 def _prefetched(
-    load: Callable[[int, int], Row], count: int, batch_size: int, mesh: Mesh, data: settings.Data
+    load: Callable[[int, int], list[Row]], count: int, batch_size: int, mesh: Mesh, data: settings.Data
 ) -> Iterator[Iterator[Batch]]:
-    """Calls `load(batch, number)` for the rows that this host's devices hold, numbered from 0."""
+    """Calls `load(batch, number)` for the rows that this host's devices hold, numbered from 0.
+
+    In a batch that is a multiple of `batch_size`, each call gives as many rows.
+    """
     local = len(partitioning.local_rows(mesh, batch_size))
 
-    def to_devices(rows: Sequence[Row]) -> Batch:
+    def to_devices(parts: Sequence[list[Row]]) -> Batch:
+        rows = [row for part in parts for row in part]
         stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        return partitioning.global_batch(mesh, batch_size, stacked)
+        return partitioning.global_batch(mesh, batch_size * len(parts[0]), stacked)
 
     dataset = (
         grain.MapDataset.range(count * local)

@@ -13,6 +13,7 @@ from spmd_asr.input_pipeline.rows import PLAIN, RowLimits, Style
 
 # At dropout p, text takes up to about 1 + 3p times its tokens. A draw that needs more falls back to the plain ones.
 _BPE_HEADROOM = 3
+_RESAMPLING_SLACK = 2  # samples by which a clip at another speed may come out short
 _DECISIONS = ("silence", "speed", "which speed", "timestamps", "prompt", "joins", "seed")
 
 
@@ -22,6 +23,7 @@ class PlannedRow(NamedTuple):
     style: Style = PLAIN
     tokens: int = 0  # at most
     packed: bool = False
+    samples: int = 0  # at most
 
 
 def played_samples(samples: Any, speed: Any) -> Any:
@@ -49,7 +51,7 @@ class Composer:
         """`columns` has an entry for each of `examples`, which are already shuffled."""
         longest, targets = self.limits.buckets[-1], self.targets
         draw = dict(zip(_DECISIONS, draws.uniform((len(_DECISIONS), len(examples)), *address), strict=True))
-        speeds = self._speeds(columns["samples"], draw)
+        speeds = self._speeds(columns, draw)
         timed = (draw["timestamps"] < targets.timestamp_chance) & (columns["timed_tokens"] > 0)
         timed &= columns["timed_tokens"] <= longest
         tokens = np.where(timed, columns["timed_tokens"], columns["tokens"])
@@ -63,32 +65,28 @@ class Composer:
         joins = joined * self.limits.join_tokens
         tokens = np.minimum(tokens + headroom.astype(int), longest - prompts - joins)
 
-        fields = (
-            played_samples(columns["samples"], speeds),
-            tokens,
-            prompts,
-            joins,
-            columns["group"],
-            columns["voice"],
-        )
+        played = played_samples(columns["samples"], speeds)
+        fields = (played, tokens, prompts, joins, columns["group"], columns["voice"])
         used = np.flatnonzero(~columns["silent"] | (draw["silence"] < targets.no_speech_kept_share))
         items = list(
             map(Item, used.tolist(), *(field[used].tolist() for field in (*fields, columns["packable"] & ~timed)))
         )
         rows, example_at, speed_at = [], examples.tolist().__getitem__, speeds.tolist().__getitem__
-        for places, row_tokens, packed in pack(items, self.limits, self.packing):
+        for places, row_tokens, packed, samples in pack(items, self.limits, self.packing):
             first = places[0]
             timestamps: Literal["segments", "joins"] | None = (
                 "segments" if timed[first] else "joins" if packed and joins[first] else None
             )
             style = Style(int(prompts[first]), timestamps, seed=int(draw["seed"][first] * 2**53))
-            rows.append(
-                PlannedRow(tuple(map(example_at, places)), tuple(map(speed_at, places)), style, row_tokens, packed)
-            )
+            clips = tuple(map(example_at, places)), tuple(map(speed_at, places))
+            rows.append(PlannedRow(*clips, style, row_tokens, packed, samples))
         return rows
 
-    def _speeds(self, samples: np.ndarray, draw: dict[str, np.ndarray]) -> np.ndarray:
+    def _speeds(self, columns: Columns, draw: dict[str, np.ndarray]) -> np.ndarray:
         choices = np.array(self.augmentation.speeds or (1.0,))
         speeds = choices[(draw["which speed"] * len(choices)).astype(int)]
-        fits = played_samples(samples, speeds) <= self.limits.max_samples
+        played = played_samples(columns["samples"], speeds)
+        fits = played <= self.limits.max_samples
+        if durations := self.limits.durations:
+            fits &= played - _RESAMPLING_SLACK >= durations.samples_needed(columns["tokens"])
         return np.where(fits & (draw["speed"] < self.augmentation.speed_chance), speeds, 1.0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from spmd_asr.errors import InputError
+from spmd_asr.input_pipeline.buckets import Bucket, Buckets
 from spmd_asr.input_pipeline.composer import Composer, PlannedRow
 from spmd_asr.input_pipeline.index import Index
 from spmd_asr.input_pipeline.mixture import Mixture
@@ -24,7 +25,7 @@ class Wanted(NamedTuple):
 class Place(NamedTuple):
     """Of a batch, in the data order."""
 
-    bucket: int
+    bucket: Bucket
     rows: int  # on all hosts
     following: Any  # the cursor after it, as JSON
 
@@ -48,6 +49,7 @@ class Contents:
     languages: list[str]  # of a stream, only those that settings name
     tasks: list[str]
     clips: int | None  # in an epoch, if known
+    buckets: Buckets
 
 
 class Feed(Protocol):
@@ -93,20 +95,25 @@ class IndexedFeed:
             + (f", {count / len(mixture):.1%} of the mix" if len(indexes) > 1 else "")
             for index, count in zip(indexes, mixture.counts, strict=True)
         )
-        self.contents = Contents(summary, sorted(languages), sorted(tasks), len(mixture))
+        self.contents = Contents(
+            summary, sorted(filter(None, languages)), sorted(tasks), len(mixture), self._plan.buckets
+        )
 
     def describe(self) -> dict[str, Any]:
         corpora = [
             f"{len(index.kept)} clips with fingerprint {index.summary.fingerprint}" for index in self._mixture.indexes
         ]
-        return {"Data.train": corpora, "its clips in an epoch": self._mixture.counts, **self._composer.describe()}
+        rows = self._composer.describe() | self._plan.buckets.describe()
+        return {"Data.train": corpora, "its clips in an epoch": self._mixture.counts, **rows}
 
     def steps_in(self, epochs: float) -> int:
         return self._plan.steps_in(epochs)
 
     def orders(self, cursor: Any) -> Iterator[Order]:
         for batch in self._plan.batches(Cursor(*cursor or ())):
-            rows = [RowOrder(batch.rows[row], self._find) for row in self._local_rows]
+            times = batch.bucket.multiple
+            local = (batch.rows[row * times + extra] for row in self._local_rows for extra in range(times))
+            rows = [RowOrder(row, self._find) for row in local]
             yield Order(rows, Place(batch.bucket, len(batch.rows), list(batch.following)))
 
     def join_cursors(self, cursors: Sequence[Any]) -> Any:

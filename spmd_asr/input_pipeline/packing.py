@@ -26,6 +26,7 @@ class PackedRow(NamedTuple):
     places: tuple[int, ...]
     tokens: int
     packed: bool  # chosen for packing, whether or not its first clip found company
+    samples: int
 
 
 def pack(items: Sequence[Item], limits: RowLimits, packing: settings.Packing) -> Iterator[PackedRow]:
@@ -41,7 +42,7 @@ def pack(items: Sequence[Item], limits: RowLimits, packing: settings.Packing) ->
             yield packer.fill(item)
         else:
             singles_owed -= item.packable
-            yield PackedRow((item.place,), item.tokens + item.prompt_tokens, packed=False)
+            yield PackedRow((item.place,), item.tokens + item.prompt_tokens, packed=False, samples=item.samples)
 
 
 class _Packer:
@@ -70,4 +71,4 @@ class _Packer:
                 places.append(item.place)
                 samples, tokens = samples + item.samples, tokens + added_tokens
             queue.extend(reversed(passed_over))
-        return PackedRow(tuple(places), tokens, packed=True)
+        return PackedRow(tuple(places), tokens, packed=True, samples=samples)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd_asr.input_pipeline import draws
+from spmd_asr.input_pipeline.buckets import Bucket, Buckets
 from spmd_asr.input_pipeline.composer import Composer, PlannedRow
 from spmd_asr.input_pipeline.mixture import Mixture
 
@@ -31,13 +32,16 @@ class Cursor(NamedTuple):
 
 class PlannedBatch(NamedTuple):
     rows: tuple[PlannedRow, ...]
-    bucket: int
+    bucket: Bucket
     following: Cursor
 
 
 class Plan:
-    def __init__(self, mixture: Mixture, composer: Composer, batch_size: int, seed: int) -> None:
-        self._mixture, self._composer, self._batch_size, self._seed = mixture, composer, batch_size, seed
+    def __init__(
+        self, mixture: Mixture, composer: Composer, batch_size: int, seed: int, buckets: Buckets | None = None
+    ) -> None:
+        self._mixture, self._composer, self._seed = mixture, composer, seed
+        self.buckets = buckets or Buckets.fitted(composer, mixture, batch_size)
         self._block_size = batch_size * max(_BLOCK_EXAMPLES_PER_ROW, math.ceil(_MIN_BLOCK_EXAMPLES / batch_size))
         self._blocks = max(1, len(mixture) // self._block_size)  # the last takes the remainder too
 
@@ -68,16 +72,13 @@ class Plan:
                 yield len(examples), self._plan_block(examples, epoch, block)
 
     def _plan_block(self, examples: np.ndarray, epoch: int, block: int) -> list[PlannedBatch]:
-        bucket_for = self._composer.limits.bucket_for
         rows = self._composer.rows(examples, self._mixture.columns(examples), self._seed, epoch, block, 0)
-        rows.sort(key=lambda row: bucket_for(row.tokens))
-        # Rows left over in a bucket join the next one's first batch. The few empty places are spread over all
-        # batches, as an update from a nearly empty batch would be mostly noise.
-        count, batches = math.ceil(len(rows) / self._batch_size), []
+        parts, batches = self.buckets.cut(rows), []
         next_block = Cursor(epoch + 1) if block == self._blocks - 1 else Cursor(epoch, block + 1)
-        for place, part in enumerate(draws.permutation(count, self._seed, epoch, block).tolist(), start=1):
-            chosen = rows[part * len(rows) // count : (part + 1) * len(rows) // count]
-            padded = (*chosen, *[PlannedRow()] * (self._batch_size - len(chosen)))
-            following = Cursor(epoch, block, place) if place < count else next_block
-            batches.append(PlannedBatch(padded, bucket_for(chosen[-1].tokens), following))
+        for place, part in enumerate(draws.permutation(len(parts), self._seed, epoch, block).tolist(), start=1):
+            chosen = parts[part]
+            bucket = self.buckets.smallest_for(chosen[-1])
+            padded = (*chosen, *[PlannedRow()] * (self.buckets.rows_in(bucket) - len(chosen)))
+            following = Cursor(epoch, block, place) if place < len(parts) else next_block
+            batches.append(PlannedBatch(padded, bucket, following))
         return batches

@@ -45,6 +45,18 @@ class Measure(NamedTuple):
     silent: bool = False
 
 
+class Durations(NamedTuple):
+    """For a model whose rows are only as long as their audio, and that needs a frame for each token."""
+
+    frame_samples: int
+    hop_samples: int
+    max_buckets: int
+    batch_samples: int  # the budget; 0 if there is none
+
+    def samples_needed(self, tokens: np.ndarray) -> np.ndarray:
+        return self.frame_samples + np.maximum(tokens.astype(np.int64) - 1, 0) * self.hop_samples
+
+
 @dataclasses.dataclass(frozen=True)
 class RowLimits:
     sample_rate: int
@@ -52,6 +64,7 @@ class RowLimits:
     buckets: tuple[int, ...]  # ascending token lengths
     shared_tokens: int  # tokens that a row needs once, however many clips it holds
     join_tokens: int = 0  # tokens that timestamps at the joins add for each clip; 0 if there are none
+    durations: Durations | None = None  # None: every row is padded to `max_samples`
 
     def bucket_for(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)

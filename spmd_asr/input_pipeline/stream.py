@@ -17,6 +17,7 @@ import numpy as np
 
 from spmd_asr.errors import InputError
 from spmd_asr.input_pipeline import draws
+from spmd_asr.input_pipeline.buckets import Buckets
 from spmd_asr.input_pipeline.composer import Composer
 from spmd_asr.input_pipeline.examples import UNREADABLE, Examiner, Example, planning_columns
 from spmd_asr.input_pipeline.feed import Contents, Order, Place, RowOrder, Wanted
@@ -83,7 +84,8 @@ class StreamFeed:
         # A few rows cannot show that all the rest share their language, unless the user has said so.
         declared = all(corpus.source.language or composer.targets.language for corpus in corpora)
         languages = sorted({measure.language for measure in measures if declared})
-        self.contents = Contents(summary, languages, sorted({measure.task for measure in measures}), None)
+        buckets = Buckets.for_streams(composer, examiner.max_seconds, group.rows * group.total)
+        self.contents = Contents(summary, languages, sorted({measure.task for measure in measures}), None, buckets)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -93,13 +95,14 @@ class StreamFeed:
             "Data.shuffle_window": self._window,
             "the number of hosts with rows of their own, each with its part of the stream": self._group.total,
             **self._composer.describe(),
+            **self.contents.buckets.describe(),
         }
 
     def steps_in(self, epochs: float) -> int:
         raise InputError("The length of a stream is unknown, so it has no epochs to count. Give --steps.")
 
     def orders(self, cursor: Any) -> Iterator[Order]:
-        group, bucket = self._group, self._composer.limits.buckets[-1]
+        group, (bucket,) = self._group, self.contents.buckets.ascending
         own: Any = (
             cursor[str(group.number)] if cursor else {"window": 0, "start": [()] * len(self._corpora), "dealt": 0}
         )
@@ -108,9 +111,9 @@ class StreamFeed:
         for window in _one_ahead(windows):
             for count, row in enumerate(window.rows[dealt:], start=dealt + 1):
                 rows.append(row)
-                if len(rows) == group.rows:
+                if len(rows) == group.rows * bucket.multiple:
                     following = {"window": window.number, "start": list(map(list, window.start)), "dealt": count}
-                    yield Order(rows, Place(bucket, group.rows * group.total, {str(group.number): following}))
+                    yield Order(rows, Place(bucket, len(rows) * group.total, {str(group.number): following}))
                     rows = []
             dealt = 0
 

@@ -58,10 +58,18 @@ def _contents(one: Figures) -> Iterator[Finding]:
         text = f"{_clips(rows)} with the {kind} of an earlier one" if rows else "none"
         yield Finding(f"Repeated {kind}", text, _pairs(first), rows - len(first), warning=bool(rows))
     yield from _characters(one["characters"])
-    for name in ("packed", "unpacked") if one["padding"] else ():
-        padding = one["padding"][name]
+    yield from _padding(one["padding"]) if one["padding"] else ()
+
+
+def _padding(figures: Figures) -> Iterator[Finding]:
+    if "batches" in figures:
+        yield Finding("Batches", ", ".join(figures["batches"]))
+        yield Finding("Padding", f"{figures['unpacked']['audio']:.1%} of audio")
+        return
+    for name in ("packed", "unpacked"):
+        padding = figures[name]
         shares = " and ".join(f"{padding[kind]:.1%} of {kind}" for kind in ("audio", "tokens") if kind in padding)
-        rows = f"{padding['clips_per_row']:.1f} clips a row, in batches of {one['padding']['batch_size']}"
+        rows = f"{padding['clips_per_row']:.1f} clips a row, in batches of {figures['batch_size']}"
         yield Finding(f"Padding, {name}", f"{shares} ({rows})")
 
 

@@ -1,13 +1,10 @@
 """The `inspect` job."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError
-from spmd_asr.families.whisper import config
-from spmd_asr.families.whisper.rows import WhisperRows
-from spmd_asr.families.whisper.vocabulary import Vocabulary
+from spmd_asr.families.registry import make_rows
 from spmd_asr.input_pipeline.composer import Composer
 from spmd_asr.input_pipeline.examples import UNREADABLE, Examiner
 from spmd_asr.input_pipeline.index import Index, load_index, save_index
@@ -20,9 +17,8 @@ from spmd_asr.inspection.plain_rows import PlainRows
 from spmd_asr.inspection.report import Report
 from spmd_asr.inspection.specimens import choose_specimens
 from spmd_asr.inspection.survey import survey
-from spmd_asr.models.files import CONFIG
 from spmd_asr.settings import Data, Settings
-from spmd_asr.training.corpora import open_training_corpora
+from spmd_asr.training.corpora import open_training_corpora, transcripts_for
 from spmd_asr.training.source import open_source
 
 
@@ -30,27 +26,24 @@ def inspect(settings: Settings) -> Report:
     """Each corpus of `Data.train`, and each split of `a+b`, is a set of its own."""
     corpora = [corpus for splits in open_training_corpora(settings) for corpus in splits]
     tokens, run, data = settings.model.name is not None, settings.run, settings.data
-    rows = _model_rows(settings) if tokens else PlainRows(settings.targets)
-    limits = dataclasses.replace(rows.limits, buckets=rows.limits.buckets[-1:]) if data.streaming else rows.limits
-    composer = Composer(limits, settings.targets, settings.packing, settings.augmentation)
+    rows = _model_rows(settings, corpora) if tokens else PlainRows(settings.targets)
+    composer = Composer(rows.limits, settings.targets, settings.packing, settings.augmentation)
     batch_size = run.batch_size or run.per_device_batch_size * run.accumulation_steps
 
     surveys = [survey(_index(corpus, rows, data)) for corpus in corpora]
     sets = [
         figures.of_one_set(found, name, data, tokens=tokens)
-        | {"padding": padding(found.index, composer, batch_size, run.seed, tokens=tokens)}
+        | {"padding": padding(found.index, composer, data, batch_size, run.seed, tokens=tokens)}
         for found, name in zip(surveys, _names(corpora), strict=True)
     ]
     return Report(figures.of_all(sets, surveys), [choose_specimens(found, run.seed) for found in surveys])
 
 
-def _model_rows(settings: Settings) -> RowFormat:
+def _model_rows(settings: Settings, corpora: Sequence[Corpus]) -> RowFormat:
     """Without the family, which starts the accelerator: on one host of a pod, that waits for all the others."""
-    files = open_source(settings.model).files
-    if (model_type := files.json(CONFIG).get("model_type")) != "whisper":
-        raise InputError(f"{files.name} has the model_type {model_type!r}. Choose a model of type whisper.")
-    arch = config.architecture(files, settings.model)
-    return WhisperRows(Vocabulary(files, arch.vocab_size), arch, settings.targets)
+    source = open_source(settings.model)
+    texts = transcripts_for(source, [corpora], settings.data)
+    return make_rows(source.files, settings.model, settings.targets, settings.ctc, texts)
 
 
 def _index(corpus: Corpus, rows: RowFormat, data: Data) -> Index:

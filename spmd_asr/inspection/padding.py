@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
-from spmd_asr.input_pipeline.composer import Composer, played_samples
+from spmd_asr import settings
+from spmd_asr.input_pipeline.buckets import Buckets
+from spmd_asr.input_pipeline.composer import Composer
 from spmd_asr.input_pipeline.index import Index
 from spmd_asr.input_pipeline.mixture import Mixture
 from spmd_asr.input_pipeline.plan import Cursor, Plan, PlannedBatch
@@ -13,21 +13,24 @@ from spmd_asr.input_pipeline.plan import Cursor, Plan, PlannedBatch
 _ENOUGH_EXAMPLES = 30_000
 
 
-def padding(index: Index, composer: Composer, batch_size: int, seed: int, *, tokens: bool) -> dict[str, Any] | None:
+def padding(
+    index: Index, composer: Composer, data: settings.Data, batch_size: int, seed: int, *, tokens: bool
+) -> dict[str, Any] | None:
     """Shares from 0 to 1, with packing and without. None if the plan has no batch."""
     if not len(index.kept) or (not composer.targets.no_speech_kept_share and index.column("silent")[index.kept].all()):
         return None
-    mixture, samples, window = Mixture([index]), index.column("samples"), composer.limits.max_samples
+    mixture, fixed = Mixture([index]), Buckets.for_streams(composer, data.max_seconds, batch_size)
+    buckets = fixed if data.streaming else Buckets.fitted(composer, mixture, batch_size)
     figures: dict[str, Any] = {"batch_size": batch_size}
+    if shapes := buckets.shapes():
+        figures["batches"] = shapes
     for name, enabled in (("packed", True), ("unpacked", False)):
         chosen = dataclasses.replace(composer, packing=dataclasses.replace(composer.packing, enabled=enabled))
-        batches = _first_blocks(Plan(mixture, chosen, batch_size, seed))
+        batches = _first_blocks(Plan(mixture, chosen, batch_size, seed, buckets))
         rows = [row for batch in batches for row in batch.rows]
-        examples = [example for row in rows for example in row.examples]
-        audio = played_samples(samples[examples], np.array([speed for row in rows for speed in row.speeds])).sum()
-        figures[name] = {"audio": 1 - int(audio) / (len(rows) * window), "clips_per_row": len(examples) / len(rows)}
-        if tokens:
-            places = batch_size * sum(batch.bucket for batch in batches)
+        audio = sum(row.samples for row in rows) / sum(len(batch.rows) * batch.bucket.samples for batch in batches)
+        figures[name] = {"audio": 1 - audio, "clips_per_row": sum(len(row.examples) for row in rows) / len(rows)}
+        if tokens and (places := sum(len(batch.rows) * (batch.bucket.tokens or 0) for batch in batches)):
             figures[name]["tokens"] = 1 - sum(row.tokens for row in rows) / places
     return figures
 

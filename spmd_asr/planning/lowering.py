@@ -6,6 +6,7 @@ from jax.sharding import Mesh
 
 from spmd_asr import partitioning, settings
 from spmd_asr.families.family import Objective
+from spmd_asr.input_pipeline.buckets import Bucket
 from spmd_asr.models.parameters import Shapes
 from spmd_asr.training.program import Program, global_batch_size
 from spmd_asr.training.step import Requests
@@ -15,9 +16,10 @@ _ASSUMED_STEPS = 10_000
 _TALLIES = {"audio_seconds": jnp.float32, "clips": jnp.int32, "unreadable": jnp.int32}
 
 
-def lower_step(objective: Objective, mesh: Mesh, run: settings.Run, program: Program) -> jax.stages.Lowered:
-    """For the largest bucket."""
-    batch = batch_shapes(objective, mesh, global_batch_size(run, mesh))
+def lower_step(
+    objective: Objective, mesh: Mesh, run: settings.Run, program: Program, bucket: Bucket
+) -> jax.stages.Lowered:
+    batch = batch_shapes(objective, mesh, global_batch_size(run, mesh) * bucket.multiple, bucket.size)
     requests = jax.ShapeDtypeStruct(
         (mesh.size, len(Requests())), jnp.bool_, sharding=partitioning.sharding(mesh, ("devices",))
     )
@@ -27,8 +29,8 @@ def lower_step(objective: Objective, mesh: Mesh, run: settings.Run, program: Pro
         return program.train_step(run.steps or _ASSUMED_STEPS).lower(program.abstract, batch, requests, key)
 
 
-def batch_shapes(objective: Objective, mesh: Mesh, batch_size: int) -> Shapes:
-    row = objective.row_shapes(objective.largest_bucket)
+def batch_shapes(objective: Objective, mesh: Mesh, batch_size: int, bucket: int | None = None) -> Shapes:
+    row = objective.row_shapes(bucket or objective.largest_bucket)
     row |= {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in _TALLIES.items()}
     rows = partitioning.sharding(mesh, ("batch",))
     return {name: jax.ShapeDtypeStruct((batch_size, *one.shape), one.dtype, sharding=rows) for name, one in row.items()}

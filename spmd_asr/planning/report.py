@@ -14,7 +14,7 @@ Report = dict[str, Any]
 
 def make_report(pod: Pod, trial: Trial, outcome: Outcome, mfu: float) -> Report:
     objective, compiled, steps = trial.objective, outcome.compiled, trial.settings.run.steps
-    flops = objective.training_flops(objective.largest_bucket) * trial.batch_size
+    flops = objective.training_flops(trial.bucket.size) * trial.batch_size * trial.bucket.multiple
     peak = hardware.peak_flops(trial.settings.hardware, trial.mesh.devices.flat[0]) or pod.tpu.tflops * 1e12
     seconds = flops / (mfu * peak * pod.chips)
     return {
@@ -28,10 +28,11 @@ def make_report(pod: Pod, trial: Trial, outcome: Outcome, mfu: float) -> Report:
         "dtype": objective.dtype,
         "attention": objective.execution.attention_kernel,
         "remat": trial.remat,
-        "batch_size": trial.batch_size,
-        "per_device_batch_size": trial.rows,
+        "batch_size": trial.batch_size * trial.bucket.multiple,
+        "per_device_batch_size": trial.rows * trial.bucket.multiple,
         "accumulation_steps": trial.settings.run.accumulation_steps,
-        "bucket": objective.largest_bucket,
+        "bucket": trial.bucket.size,
+        "row": trial.bucket.name,
         "hbm_bytes_per_chip": outcome.bytes_needed,
         "hbm_upper_bound_bytes": compiled and compiled.upper_bound_bytes,
         "hbm_limit_bytes": trial.limit,
@@ -54,7 +55,7 @@ def format_report(report: Report) -> str:
     lines = [
         ("Pod", "{slices} x {tpu}, {chips} chip(s), ".format_map(report) + mesh),
         ("Model", "{model}, {parameters:,} parameters".format_map(report)),
-        ("Step", "{dtype}, {attention} attention, remat '{remat}', {bucket} tokens a row".format_map(report)),
+        ("Step", "{dtype}, {attention} attention, remat '{remat}', {row} a row".format_map(report)),
         ("Batch", batch.format_map(report)),
         ("Memory", _memory(report)),
         ("Work", f"{report['model_flops_per_step'] / 1e12:,.1f} model TFLOP a step"),

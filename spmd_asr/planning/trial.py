@@ -33,6 +33,7 @@ class Trial:
         self.objective = objective_for(files, settings, devices[0])
         self.mesh = mesh_for(self.objective, settings.mesh, devices)
         self.batch_size = global_batch_size(run, self.mesh)
+        self.bucket = self.objective.planned_bucket(self.batch_size, settings.data.max_seconds)
         self.program = Program(self.objective, self.mesh, settings.optimizer, run.accumulation_steps)
 
     @property
@@ -68,16 +69,16 @@ class Trial:
             return jax.vjp(lambda trained: self.objective.loss_sum(params | trained, batch, None), trained)[1]
 
         def kept(rows: int) -> int:
-            batch = batch_shapes(self.objective, self.mesh, rows * shards)
+            batch = batch_shapes(self.objective, self.mesh, rows * shards, self.bucket.size)
             with jax.set_mesh(self.mesh):
                 residuals = jax.eval_shape(pull_back, trained, params, batch)
             return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(residuals))
 
         # The difference leaves out the weights, which are kept too.
-        return (kept(2) - kept(1)) * self.rows // self.mesh.size
+        return (kept(2) - kept(1)) * self.rows * self.bucket.multiple // self.mesh.size
 
     def lower(self) -> jax.stages.Lowered:
-        return lower_step(self.objective, self.mesh, self.settings.run, self.program)
+        return lower_step(self.objective, self.mesh, self.settings.run, self.program, self.bucket)
 
     def compile(self) -> Outcome:
         if self.state_bytes > self.limit:

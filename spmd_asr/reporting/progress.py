@@ -42,10 +42,10 @@ class Display:
         if self._console.is_terminal:
             self._bars.stop()
 
-    def compiling(self, step: int, steps: int, bucket: int) -> None:
-        self._update("training", step, steps, f"compiling for {bucket} tokens")
+    def compiling(self, step: int, steps: int, bucket: str) -> None:
+        self._update("training", step, steps, f"compiling for {bucket}")
         if not self._console.is_terminal:
-            log.info("Compiling the step for rows of up to %d tokens.", bucket)
+            log.info("Compiling the step for rows of up to %s.", bucket)
 
     def stepped(self, step: int, steps: int, loss: float | None, seconds: float, audio_seconds: float) -> None:
         self._recent.append((seconds, audio_seconds))

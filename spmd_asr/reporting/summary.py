@@ -18,17 +18,19 @@ log = logging.getLogger(__name__)
 def log_summary(
     family: Family, mesh: Mesh, contents: Contents, run: settings.Run, optimizer: settings.Optimizer
 ) -> None:
-    flops = ", ".join(f"{family.training_flops(size) / 1e9:,.1f} at {size}" for size in family.rows.limits.buckets)
+    buckets = contents.buckets
+    flops = ", ".join(f"{family.training_flops(one.size) / 1e9:,.1f} at {one.name}" for one in buckets.ascending)
     warmup_steps = optimizer.warmup_steps
     usual = f"{optimizer.learning_rate:g} after {warmup_steps:,} warm-up steps, then {optimizer.schedule}"
     schedule = "from Optimizer.schedule" if callable(optimizer.schedule) else usual
     lines = [
         *parameter_table(family.parameters, mesh),
-        f"GFLOPs for a row, forward and backward, by target tokens: {flops}",
+        f"GFLOPs for a row, forward and backward: {flops}",
         f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s), "
         f"{partitioning.mesh_shape(mesh)}, {family.dtype}",
         f"Data: {contents.summary} ({', '.join(contents.languages) or 'the languages of its rows'})",
         f"Run: {run.steps:,} steps of {run.batch_size} rows in {run.accumulation_steps} micro-batch(es)",
+        *([f"Batches: {', '.join(buckets.shapes())}"] if buckets.shapes() else []),
         f"Learning rate: {schedule}",
     ]
     log.info("\n".join(lines))

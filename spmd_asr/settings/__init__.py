@@ -4,6 +4,7 @@ import dataclasses
 import typing
 
 from spmd_asr.errors import InputError
+from spmd_asr.settings.ctc import Ctc
 from spmd_asr.settings.data import Augmentation, Data, Packing, Targets
 from spmd_asr.settings.decoding import Decoding
 from spmd_asr.settings.distillation import Distillation
@@ -20,6 +21,7 @@ __all__ = [
     "Augmentation",
     "Checkpoints",
     "Cluster",
+    "Ctc",
     "Data",
     "Decoding",
     "Distillation",
@@ -58,6 +60,7 @@ class Settings:
     targets: Targets = dataclasses.field(default_factory=Targets)
     packing: Packing = dataclasses.field(default_factory=Packing)
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
+    ctc: Ctc = dataclasses.field(default_factory=Ctc)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     checkpoints: Checkpoints = dataclasses.field(default_factory=Checkpoints)
     decoding: Decoding = dataclasses.field(default_factory=Decoding)

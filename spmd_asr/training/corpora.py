@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from jax.sharding import Mesh
 
 from spmd_asr import partitioning, storage
 from spmd_asr.errors import InputError
+from spmd_asr.families.family import ReadTranscripts
 from spmd_asr.input_pipeline.composer import Composer
 from spmd_asr.input_pipeline.examples import Examiner
 from spmd_asr.input_pipeline.feed import Feed, IndexedFeed
@@ -28,9 +30,10 @@ from spmd_asr.input_pipeline.rows import RowFormat
 from spmd_asr.input_pipeline.sources.corpus import Corpus, open_corpus
 from spmd_asr.input_pipeline.stream import Group, StreamFeed
 from spmd_asr.scoring.outcome import Role
-from spmd_asr.settings import Settings, Source
+from spmd_asr.settings import Data, Settings, Source
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
+from spmd_asr.training.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +72,26 @@ def open_scored_corpora(settings: Settings, roles: Sequence[Role] = ("eval", "te
                 "Data.eval = [{'path': 'a.jsonl', 'name': 'clean'}, ...]."
             )
     return corpora
+
+
+def transcripts_for(source: ModelSource, entries: Sequence[Sequence[Corpus]], data: Data) -> ReadTranscripts:
+    """Every host reads them itself. Hosts that found other characters would differ in the keys of their indexes."""
+
+    def texts() -> Iterator[str]:
+        if data.streaming:
+            raise InputError(
+                "A stream's characters are not known in advance, so no vocabulary can be built from them. Name a "
+                "folder with a vocab.json in Model.tokenizer, such as the export of a short run without streaming."
+            )
+        for utterance in itertools.chain.from_iterable(corpus.utterances() for splits in entries for corpus in splits):
+            yield from (utterance.text, *(segment.text for segment in utterance.segments))
+
+    def read() -> Iterator[str]:
+        if source.workdir:
+            raise InputError(f"A checkpoint cannot take a new head. Export {source.workdir.root}, and give that model.")
+        return texts()
+
+    return read
 
 
 class Indexer:

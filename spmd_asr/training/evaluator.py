@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from jax.sharding import Mesh
 
+from spmd_asr.decoding.ctc_blanks import warning_if_blank
 from spmd_asr.decoding.transcriber import Transcriber
 from spmd_asr.errors import InputError, did_you_mean
 from spmd_asr.families.family import Family
@@ -53,7 +54,7 @@ class Evaluator:
         settings, spoken_text, outcomes = self._settings, self._family.spoken_text, []
         for one in self.sets:
             if one.role in roles:
-                events = self._transcriber(params, one.jobs, self._rows, on_progress)
+                events = warning_if_blank(self._transcriber(params, one.jobs, self._rows, on_progress))
                 outcomes.append(one.score(events, spoken_text, self._normalizer, settings.evaluation, settings.data))
         return outcomes
 

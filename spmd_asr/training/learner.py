@@ -76,7 +76,9 @@ class Learner:
 def objective_for(files: ModelFiles, settings: Settings, device: jax.Device) -> Objective:
     """That of a `Learner`'s family, from configs alone, for a device that need not be here."""
     chosen, augmentation = settings.distillation, settings.augmentation
-    objective: Any = make_objective(files, _student(files, settings), settings.targets, device, augmentation)
+    objective: Any = make_objective(
+        files, _student(files, settings), settings.targets, device, augmentation, settings.ctc
+    )
     if settings.lora.rank:
         objective = LoraObjective(objective, settings.lora)
     if chosen.enabled:

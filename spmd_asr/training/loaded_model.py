@@ -22,7 +22,7 @@ class LoadedModel:
         with cluster.together():
             self.source = open_source(settings.model)
             self.settings = dataclasses.replace(settings, targets=self.source.files.with_own_defaults(settings.targets))
-            self.family = make_family(self.source.files, settings.model, self.settings.targets)
+            self.family = make_family(self.source.files, settings.model, self.settings.targets, ctc=settings.ctc)
             self.mesh = mesh_for(self.family, settings.mesh, jax.devices())
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ import jax
 from spmd_asr import settings
 from spmd_asr.errors import DivergedError
 from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.input_pipeline.buckets import Bucket
 from spmd_asr.input_pipeline.feed import Place
 from spmd_asr.input_pipeline.index import check_unreadable
 from spmd_asr.training import cluster
@@ -47,7 +48,7 @@ class Loop:
     _saved_at: float = dataclasses.field(default_factory=time.monotonic, init=False)
 
     def run(self, state: TrainState, batches: Iterator[tuple[Batch, Place]]) -> TrainState:
-        calendar, monitor, compiled = self.calendar, Monitor(self._after_step), set[int]()
+        calendar, monitor, compiled = self.calendar, Monitor(self._after_step), set[Bucket]()
         with self.stopwatch.paused():
             self._write_owed_line(state)
         if self._stops_early():
@@ -57,7 +58,7 @@ class Loop:
                 monitor.catch_up()
             if place.bucket not in compiled:
                 monitor.catch_up()  # so that no step runs during the compile, where the clock would miss it
-                self.journal.display.compiling(step - 1, calendar.steps, place.bucket)
+                self.journal.display.compiling(step - 1, calendar.steps, place.bucket.name)
                 compiled.add(place.bucket)
             with self.profiler.around(step):
                 state, report = self.train_step(state, batch, self._own_requests())
@@ -117,7 +118,7 @@ class Loop:
         self.watchdog.feed()
 
     def _after_step(self, report: StepReport, place: Place) -> None:
-        history, seconds, flops = self.history, self.stopwatch.stepped(), self.row_flops(place.bucket)
+        history, seconds, flops = self.history, self.stopwatch.stepped(), self.row_flops(place.bucket.size)
         history.add(report, place.following, seconds=seconds, devices=jax.device_count(), flops=flops * place.rows)
         self.watchdog.feed()
         loss = None if report.skipped else float(report.loss_sum / report.loss_count)

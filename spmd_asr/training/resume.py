@@ -8,7 +8,7 @@ import dataclasses
 import json
 import logging
 import os
-from typing import Any
+from typing import Any, Literal
 
 from spmd_asr import settings
 from spmd_asr.errors import InputError, without_addresses
@@ -66,6 +66,16 @@ def describe_data(feed: Feed, seed: int, batch_size: int, targets: settings.Targ
             for name in ("language_aliases", "lower_case", "remove_punctuation")
         },
     }
+
+
+def describe_ctc(ctc: settings.Ctc, part: Literal["model", "data", "tuning"]) -> dict[str, Any]:
+    """The feed tells of the buckets, and the rest of the settings leave the run as it is."""
+    names = {
+        "model": ["new_head", "word_delimiter", "unknown_token", "blank_token", "adapter", "freeze_feature_encoder"],
+        "data": ["ignored_characters"],
+        "tuning": ["loss_reduction", *(name for name in vars(ctc) if "dropout" in name or "mask" in name)],
+    }
+    return {f"Ctc.{name}": getattr(ctc, name) for name in names[part]}
 
 
 class Resumption:

@@ -1,6 +1,7 @@
 """Joins a run's parts. All that can be checked is checked here, before anything is compiled or written."""
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -9,10 +10,11 @@ import jax
 from spmd_asr.families.family import Family
 from spmd_asr.families.registry import make_family
 from spmd_asr.input_pipeline.augmenter import Augmenter
+from spmd_asr.input_pipeline.sources.corpus import Corpus
 from spmd_asr.models.files import files_in
 from spmd_asr.settings import Model, Settings
 from spmd_asr.training import cluster, resume
-from spmd_asr.training.corpora import Indexer, make_feed, open_scored_corpora, open_training_corpora
+from spmd_asr.training.corpora import Indexer, make_feed, open_scored_corpora, open_training_corpora, transcripts_for
 from spmd_asr.training.evaluator import Evaluator
 from spmd_asr.training.learner import Learner
 from spmd_asr.training.program import Program, global_batch_size, mesh_for
@@ -33,12 +35,14 @@ class Setup:
         self._tuning = resume.describe_tuning(
             settings.model, settings.optimizer, settings.targets, settings.augmentation
         )
+        self._described_model |= resume.describe_ctc(settings.ctc, "model")
+        self._tuning |= resume.describe_ctc(settings.ctc, "tuning")
         with cluster.together():
             self.resumption = resume.Resumption(workdir, settings.checkpoints, self._tuning)
             self.ranking = Ranking(workdir.ranking, writes=cluster.is_leader())
             corpora, scored = open_training_corpora(settings), open_scored_corpora(settings)
             self.source = self._open_source()
-            self.learner = Learner(self.source, settings, self._make_family)
+            self.learner = Learner(self.source, settings, functools.partial(self._make_family, corpora))
             self.family = self.learner.family
             self.augmenter = Augmenter(settings.augmentation, self.family.rows.limits.sample_rate)
         self.mesh = mesh_for(self.family, settings.mesh, jax.devices())
@@ -50,6 +54,7 @@ class Setup:
         self.indexer = Indexer(settings, self.family.rows, workdir.index, recheck=not self.resumption)
         self.feed = make_feed(corpora, settings, self.family.rows, self.indexer, self.mesh, self.batch_size)
         self.described_data = resume.describe_data(self.feed, run.seed, self.batch_size, settings.targets)
+        self.described_data |= resume.describe_ctc(settings.ctc, "data")
         self.resumption.check_data(self.described_data)
         stored_steps = self.resumption.resolved_before("steps", "epochs", run.epochs)
         self.steps = run.steps or stored_steps or self.feed.steps_in(run.epochs or 1)
@@ -80,8 +85,10 @@ class Setup:
         described = {"model": model, "data": self.described_data, "tuning": self._tuning}
         return described | {"size": size, "rewind": self.resumption.rewind}
 
-    def _make_family(self, model: Model) -> Family:
-        return make_family(self.source.files, model, self.settings.targets, self.settings.augmentation)
+    def _make_family(self, corpora: list[list[Corpus]], model: Model) -> Family:
+        chosen = self.settings
+        texts = None if self.resumption else transcripts_for(self.source, corpora, chosen.data)
+        return make_family(self.source.files, model, chosen.targets, chosen.augmentation, chosen.ctc, texts)
 
     def _open_source(self) -> ModelSource:
         if self.resumption:

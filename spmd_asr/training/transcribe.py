@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from spmd_asr.decoding.ctc_blanks import warning_if_blank
 from spmd_asr.decoding.recognizer import Recording
 from spmd_asr.decoding.transcriber import Event, Job
 from spmd_asr.errors import InputError
@@ -49,7 +50,7 @@ class Transcription:
     def events(self, *, show_progress: bool = True) -> Iterator[Event]:
         rows = self._transcriber.rows_for(len(self._jobs))
         with self._model.params() as params, Display(quiet=not show_progress) as display:
-            yield from self._transcriber(params, self._jobs, rows, display.evaluated)
+            yield from warning_if_blank(self._transcriber(params, self._jobs, rows, display.evaluated))
 
 
 def refuse_unreadable(faults: Sequence[str], cure: str) -> None:

@@ -29,7 +29,7 @@ def test_an_epoch_holds_each_kept_example_once_in_rows_that_fit(count, batch_siz
             clips, style = index.table.take(list(row.examples)).to_pylist(), row.style
             text = sum(clip["timed_tokens" if style.timestamps == "segments" else "tokens"] - 5 for clip in clips)
             tokens = 5 + text + style.prompt_tokens + 2 * len(clips) * (style.timestamps == "joins")
-            assert tokens <= batch.bucket
+            assert tokens <= batch.bucket.size
             assert (
                 sum(clip["samples"] / speed for clip, speed in zip(clips, row.speeds, strict=True))
                 <= LIMITS.max_samples
@@ -127,7 +127,7 @@ def test_the_order_that_stored_cursors_point_into_never_changes():
     samples, tokens = [40_000 * (1 + n % 7) for n in range(16)], [8 + 9 * (n % 5) for n in range(16)]
     index = plain(16, samples=samples, tokens=tokens, voice=[0, 1] * 8)
     batches = epoch_of(plan_of(index, 2, 7, packing={"timestamp_chance": 0}), 1)
-    assert [(tuple(row.examples for row in batch.rows), batch.bucket) for batch in batches] == [
+    assert [(tuple(row.examples for row in batch.rows), batch.bucket.size) for batch in batches] == [
         (((13, 1, 15), (5,)), 64),
         (((9, 3, 11), (8, 0, 10, 2, 14, 7)), 128),
         (((6, 4), (12,)), 64),

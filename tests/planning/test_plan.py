@@ -56,6 +56,14 @@ def test_each_shipped_model_has_its_published_size_without_the_hub(path):
     assert size == PARAMETERS[path.stem.removeprefix("whisper_")]
 
 
+@pytest.mark.parametrize(("recipe", "millions"), [("xls_r", 315), ("xls_r_1b", 963), ("mms_adapter", 965)])
+def test_each_ctc_recipe_plans_its_published_size_without_the_hub(recipe, millions):
+    chosen = load_settings([f"recipes/{recipe}.gin"], ["Data.max_seconds=10", "Ctc.batch_seconds=1000"], {})
+    trial = Trial(published_config(chosen.model), chosen, jax.devices())
+    assert sum(spec.size for spec in trial.objective.parameters.values()) / 1e6 == pytest.approx(millions, abs=1)
+    assert (trial.bucket.name, trial.batch_size, trial.bucket.multiple) == ("10 s", 64, 2)
+
+
 def test_the_shipped_config_is_the_hubs_and_gives_way_to_another_revision():
     model = settings.Model(name=TINY)
     assert architecture(published_config(model), model) == architecture(find_files(model), model)

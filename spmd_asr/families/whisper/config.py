@@ -1,15 +1,14 @@
 """Joins a checkpoint's config with the user's settings."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from spmd_asr import hardware, settings
-from spmd_asr.errors import InputError, did_you_mean
-from spmd_asr.models.attention.choice import choose_kernel
-from spmd_asr.models.files import CONFIG, PREPROCESSOR_CONFIG, ModelFiles
+from spmd_asr import settings
+from spmd_asr.errors import InputError
+from spmd_asr.families.choices import choose_execution, read_architecture
+from spmd_asr.models.files import PREPROCESSOR_CONFIG, ModelFiles
 from spmd_asr.models.stack import Execution
 from spmd_asr.models.whisper.architecture import FFT_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, Architecture
 
@@ -26,27 +25,15 @@ _LARGEST_WITHOUT_REMAT = 6 * 512  # encoder layers times width, of whisper-base
 
 
 def architecture(files: ModelFiles, model: settings.Model) -> Architecture:
-    known = [field.name for field in dataclasses.fields(Architecture)]
-    for key in model.config_overrides:
-        if key not in known:
-            hint = did_you_mean(key, known) or f" Choose from: {', '.join(known)}."
-            raise InputError(f"Model.config_overrides has the unknown key {key!r}.{hint}")
-    rates = {name: rate for name in _RATES if (rate := getattr(model, name)) is not None}
-    try:
-        arch = Architecture.from_config(files.json(CONFIG) | model.config_overrides | rates)
-    except InputError as error:
-        raise InputError(f"In the config of {files.name}: {str(error).removeprefix('Architecture.')}") from error
+    arch = read_architecture(Architecture, files, model, {name: getattr(model, name) for name in _RATES})
     _check_features(files, arch, model)
     return arch
 
 
 def execution(arch: Architecture, model: settings.Model, device: jax.Device) -> Execution:
     small = arch.encoder_layers * arch.d_model <= _LARGEST_WITHOUT_REMAT
-    remat = model.remat if model.remat != "auto" else "none" if small else "attention"
-    dtype = model.dtype if model.dtype != "auto" else "bfloat16" if hardware.has_bfloat16(device) else "float32"
     depths = [arch.d_model // heads for heads in arch.axis_sizes["heads"]]
-    kernel = choose_kernel(model.attention, device, dtype, depths, arch.attention_dropout)
-    return Execution(dtype, remat, model.scan_layers, kernel)
+    return choose_execution(model, device, depths, arch.attention_dropout, small=small)
 
 
 def trainable(model: settings.Model) -> Callable[[str], bool]:

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from spmd_asr import settings
-from spmd_asr.errors import InputError
+from spmd_asr.families.choices import network_class
 from spmd_asr.families.whisper import config
 from spmd_asr.families.whisper.loss import next_token_loss
 from spmd_asr.families.whisper.rows import longest_row
 from spmd_asr.input_pipeline.batches import Batch
+from spmd_asr.input_pipeline.buckets import Bucket, token_bucket
 from spmd_asr.models.dropout import Keys, fold
 from spmd_asr.models.files import ModelFiles
 from spmd_asr.models.parameters import Blueprint, Params, Shapes
@@ -37,13 +38,13 @@ class WhisperObjective:
     ) -> None:
         self.arch, self._label_smoothing = config.architecture(files, model), targets.label_smoothing
         self.execution = config.execution(self.arch, model, device)
-        network = model.network or Whisper
-        unbound = getattr(network, "func", network)
-        if not (isinstance(unbound, type) and issubclass(unbound, Whisper)):
-            raise InputError(f"Model.network must be a subclass of {Whisper.__module__}.Whisper.")
+        network = network_class(model, Whisper)
         self.blueprint = Blueprint(functools.partial(network, self.arch, self.execution), config.trainable(model))
         self.parameters, self.axis_sizes, self.dtype = self.blueprint.specs, self.arch.axis_sizes, self.execution.dtype
         self.largest_bucket, self._augmentation = longest_row(self.arch, targets), augmentation
+
+    def planned_bucket(self, batch_size: int, max_seconds: float | None) -> Bucket:
+        return token_bucket(self.largest_bucket, self.arch.window_samples)
 
     def row_shapes(self, bucket: int) -> Shapes:
         return {

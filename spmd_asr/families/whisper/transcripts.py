@@ -26,6 +26,11 @@ def spoken_text(transcript: str) -> str:
     )
 
 
+def is_silence(transcript: str, targets: settings.Targets) -> bool:
+    text = transcript.strip()
+    return text in _NO_SPEECH if text else targets.empty_text_is_silence
+
+
 def has_timestamps(transcript: str) -> bool:
     return "<|" in transcript and _TIMESTAMP.search(transcript) is not None
 
@@ -35,8 +40,7 @@ class Transcripts:
         self._vocabulary, self._targets, self._window_seconds = vocabulary, targets, window_seconds
 
     def is_silence(self, transcript: str) -> bool:
-        text = transcript.strip()
-        return text in _NO_SPEECH if text else self._targets.empty_text_is_silence
+        return is_silence(transcript, self._targets)
 
     def is_late(self, transcript: str) -> bool:
         last = _ticks(self._window_seconds)

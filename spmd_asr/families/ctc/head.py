@@ -1,0 +1,134 @@
+"""Decides which head a run has: the model's own, that of an MMS adapter, or a new one."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import langcodes
+
+from spmd_asr import settings
+from spmd_asr.errors import InputError, did_you_mean
+from spmd_asr.families.ctc.transcripts import prepared
+from spmd_asr.families.ctc.vocabulary import TOKENIZER_CONFIG, VOCABULARY, Vocabulary
+from spmd_asr.families.family import ReadTranscripts
+from spmd_asr.families.whisper.languages import language_code
+from spmd_asr.models.files import CONFIG, ModelFiles, find_file
+from spmd_asr.models.wav2vec2 import weights
+
+log = logging.getLogger(__name__)
+
+UNNAMED = "und"  # an adapter that was trained without a language, by the ISO 639 code for that
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    vocabulary: Vocabulary
+    size: int | None = None  # its outputs, if not the config's. Some heads have more than their vocabulary
+    new: bool = False
+    adapter: str | None = None  # the name, in a model that has adapters
+    adapter_file: Path | None = None  # that replaces the model's own adapter
+    unasked: bool = False  # the adapter is one of several, and only the model's default
+
+
+def choose_head(
+    files: ModelFiles,
+    model: settings.Model,
+    targets: settings.Targets,
+    ctc: settings.Ctc,
+    transcripts: ReadTranscripts | None,
+) -> Head:
+    """Only a run that is just starting, and so has `transcripts`, makes a new head."""
+    by_adapter, default = _vocabularies(files)
+    asked = _adapter(files, model, targets, ctc, by_adapter)
+    # A fine-tuned model has one adapter, which serves whatever language it is given.
+    if transcripts is None and len(by_adapter) == 1 and not (ctc.adapter and default):
+        asked = default or asked
+    adapter = asked or default
+    ids = by_adapter.get(adapter) or by_adapter.get(None) or by_adapter.get(UNNAMED)
+    file = _adapter_file(files, model, adapter, default) if adapter and adapter in by_adapter else None
+    head: dict[str, Any] = {"adapter": adapter, "adapter_file": file, "unasked": not asked and len(by_adapter) > 1}
+    if ids and _has_head(files, model) and not (ctc.new_head and transcripts):
+        return Head(Vocabulary.read(files, ids), weights.head_size(file) if file else None, **head)
+    if transcripts is None:
+        raise _no_head(files, adapter, by_adapter)
+    texts = (prepared(text, targets, ctc) for text in transcripts())
+    vocabulary = Vocabulary.read(files, ids) if ids and model.tokenizer else Vocabulary.of_texts(texts, ctc)
+    if (delimiter := vocabulary.tokens["word_delimiter_token"]) != "|":
+        log.warning(
+            "Transformers 5 loads every tokenizer with the delimiter '|', so it will write %r for a space.", delimiter
+        )
+    owner = f", for the adapter {adapter}" if adapter else ""
+    log.info("Starting a new head of %d tokens%s: %s", vocabulary.size, owner, " ".join(list(vocabulary.ids)[:200]))
+    return Head(vocabulary, vocabulary.size, new=True, **head)
+
+
+def adapter_language(adapter: str) -> str:
+    return language_code(adapter.partition("-")[0])
+
+
+def _vocabularies(files: ModelFiles) -> tuple[dict[str | None, Any], str | None]:
+    """By adapter, and the one in the model's own weights. A model without adapters has its vocabulary under None."""
+    content: dict[Any, Any] = files.json(VOCABULARY)
+    if not content or not all(isinstance(ids, dict) for ids in content.values()):
+        return {None: content} if content else {}, None
+    return content, files.json(TOKENIZER_CONFIG).get("target_lang") or next(iter(content))
+
+
+def _has_head(files: ModelFiles, model: settings.Model) -> bool:
+    """Some pre-trained encoders come with a vocabulary that they have never used."""
+    return model.from_scratch or "Wav2Vec2ForCTC" in (files.json(CONFIG).get("architectures") or ["Wav2Vec2ForCTC"])
+
+
+def _adapter(
+    files: ModelFiles,
+    model: settings.Model,
+    targets: settings.Targets,
+    ctc: settings.Ctc,
+    known: Collection[str | None],
+) -> str | None:
+    """The name that the settings ask for."""
+    if not (files.json(CONFIG) | model.config_overrides).get("adapter_attn_dim"):
+        if ctc.adapter:
+            raise InputError(
+                f"Ctc.adapter is {ctc.adapter!r}, but {files.name} has no adapters. Leave it out, or add some with "
+                "Model.config_overrides = {'adapter_attn_dim': 16}."
+            )
+        return None
+    name = ctc.adapter or (targets.language and _adapter_for(targets.language, sorted(filter(None, known))))
+    if name and not re.fullmatch(r"\w[\w-]*", name):
+        raise InputError(f"{name!r} cannot name an adapter's file. Set Ctc.adapter to letters, digits, _ and -.")
+    return name
+
+
+def _adapter_for(language: str, known: list[str]) -> str:
+    """MMS names adapters by three-letter codes, and by the script or dialect where it has several."""
+    if language in known:
+        return language
+    given = re.split("[-_]", language.lower())[0]
+    code = three_letters = given if len(given) == 3 else language_code(language)
+    with contextlib.suppress(LookupError, ValueError):
+        three_letters = code if len(code) == 3 else langcodes.Language.get(code, normalize=False).to_alpha3()
+    matching = [name for name in known if name.partition("-")[0] == three_letters]
+    matching = matching or [name for name in known if adapter_language(name) == language_code(language)]
+    if len(matching) > 1:
+        raise InputError(f"The model has several adapters for {language!r}. Set Ctc.adapter to one of {matching}.")
+    return matching[0] if matching else three_letters
+
+
+def _adapter_file(files: ModelFiles, model: settings.Model, adapter: str, default: str | None) -> Path | None:
+    choices = weights.adapter_files(adapter)
+    file = None if model.from_scratch else find_file(files.name, choices, model)
+    if file is None and adapter != default and not model.from_scratch:
+        raise InputError(f"{files.name} has a vocabulary for {adapter}, but no {choices[0]}. Add that file.")
+    return file
+
+
+def _no_head(files: ModelFiles, adapter: str | None, known: Collection[str | None]) -> InputError:
+    if adapter and (names := sorted(filter(None, known))):
+        hint = did_you_mean(adapter, names)
+        return InputError(f"{files.name} has no adapter {adapter!r}.{hint} Name another in Ctc.adapter, or train one.")
+    return InputError(f"{files.name} has no CTC head with a vocabulary, so it cannot write. Fine-tune it first.")

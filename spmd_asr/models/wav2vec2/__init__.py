@@ -1,0 +1,1 @@
+"""wav2vec2, which is also the network of XLS-R and MMS."""

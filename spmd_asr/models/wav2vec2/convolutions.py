@@ -1,0 +1,103 @@
+"""wav2vec2's convolutions: from samples to frames, and for positions. A row's padding never reaches its frames."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from spmd_asr.models.layers import ACTIVATIONS, HIDDEN, Convolution, Initializer, LayerNorm, parameter
+from spmd_asr.models.stack import Execution
+from spmd_asr.models.wav2vec2.architecture import Architecture
+from spmd_asr.partitioning import constrain
+
+_MOST_TAPS_AT_ONCE = 16
+
+
+def unpadded(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """[batch, length, channels], with zeros after each row's length."""
+    return jnp.where((jnp.arange(x.shape[1]) < lengths[:, None])[..., None], x, 0)
+
+
+def standardize(x: jax.Array, lengths: jax.Array, epsilon: float) -> jax.Array:
+    """Each channel of each row to mean 0 and variance 1 over the row's length, in float32."""
+    wide, count = x.astype(jnp.float32), jnp.maximum(lengths, 1)[:, None, None]
+    centred = unpadded(wide - unpadded(wide, lengths).sum(axis=1, keepdims=True) / count, lengths)
+    return centred * jax.lax.rsqrt(jnp.square(centred).sum(axis=1, keepdims=True) / count + epsilon)
+
+
+class GroupNorm(nnx.Module):
+    """With a group for each channel."""
+
+    def __init__(self, width: int) -> None:
+        self.scale = parameter(jnp.ones(width), ("embed",))
+        self.bias = parameter(jnp.zeros(width), ("embed",))
+
+    def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        return constrain((standardize(x, lengths, 1e-5) * self.scale[...] + self.bias[...]).astype(x.dtype), HIDDEN)
+
+
+class FeatureLayer(nnx.Module):
+    def __init__(self, arch: Architecture, number: int, key: jax.Array) -> None:
+        taps, inputs, width = arch.conv_kernel[number], (1, *arch.conv_dim)[number], arch.conv_dim[number]
+        init, stride = Initializer(key, math.sqrt(2 / (taps * inputs))), arch.conv_stride[number]
+        self.arch, self.number = arch, number
+        self.conv = Convolution(
+            (taps, inputs, width), (None, None, "embed"), init, stride=stride, pad=False, bias=arch.conv_bias
+        )
+        by_layer = arch.feat_extract_norm == "layer"
+        self.layer_norm = LayerNorm(width) if by_layer else None if number else GroupNorm(width)
+
+    def __call__(self, x: jax.Array, samples: jax.Array) -> jax.Array:
+        x = constrain(self.conv(x), HIDDEN)
+        if isinstance(self.layer_norm, GroupNorm):
+            x = self.layer_norm(x, self.arch.frames(samples, self.number + 1))
+        elif self.layer_norm is not None:
+            x = self.layer_norm(x)
+        return ACTIVATIONS[self.arch.feat_extract_activation](x)
+
+
+class FeatureEncoder(nnx.Module):
+    def __init__(self, arch: Architecture, execution: Execution, key: jax.Array) -> None:
+        keys, self.execution = jax.random.split(key, len(arch.conv_dim)), execution
+        self.conv_layers = nnx.List([FeatureLayer(arch, number, key) for number, key in enumerate(keys)])
+
+    def __call__(self, audio: jax.Array, samples: jax.Array) -> jax.Array:
+        """[batch, samples] to [batch, frames, channels]."""
+        x, apply = audio[..., None].astype(self.execution.dtype), FeatureLayer.__call__
+        for layer in self.conv_layers:
+            x = (apply if self.execution.remat == "none" else jax.checkpoint(apply))(layer, x, samples)
+        return x
+
+
+class PositionalConvolution(nnx.Module):
+    """Grouped, and with each tap's weights normalised to the length `scale`."""
+
+    def __init__(self, arch: Architecture, key: jax.Array) -> None:
+        taps, width, self.groups = arch.num_conv_pos_embeddings, arch.hidden_size, arch.num_conv_pos_embedding_groups
+        init = Initializer(key, 2 / math.sqrt(taps * width))
+        self.kernel = init((taps, width // self.groups, width), (None, None, "embed"))
+        self.scale = parameter(jnp.linalg.norm(self.kernel[...], axis=(1, 2)), (None,))
+        self.bias = parameter(jnp.zeros(width), ("embed",))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        direction = self.kernel[...]
+        kernel = direction * (self.scale[...] / jnp.linalg.norm(direction, axis=(1, 2)))[:, None, None]
+        y = _grouped_convolution(x, constrain(kernel.astype(x.dtype), (None, None, None)), self.groups)
+        return constrain(y + self.bias[...].astype(x.dtype), HIDDEN)
+
+
+@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
+def _grouped_convolution(x: jax.Array, kernel: jax.Array, groups: int) -> jax.Array:
+    """One product for each group. The taps are split into blocks: those within a block widen the product's input, and
+    the blocks its output. All taps side by side would take 128 times the memory of `x`."""
+    (batch, length, width), (taps, depth, _) = x.shape, kernel.shape
+    inner = math.gcd(taps, _MOST_TAPS_AT_ONCE)
+    padded = jnp.pad(x, ((0, 0), (taps // 2, (taps - 1) // 2), (0, 0))).reshape(batch, -1, groups, depth)
+    by_group, starts = padded.transpose(2, 0, 1, 3), length + taps - inner
+    windows = jnp.concatenate([by_group[:, :, tap : tap + starts] for tap in range(inner)], axis=-1)
+    blocks = jnp.einsum("gbli,uigo->gbluo", windows, kernel.reshape(-1, inner * depth, groups, depth))
+    parts = [blocks[:, :, first : first + length, first // inner] for first in range(0, taps, inner)]
+    total = functools.reduce(jnp.add, (part.astype(jnp.float32) for part in parts))
+    return total.astype(x.dtype).transpose(1, 2, 0, 3).reshape(batch, length, width)

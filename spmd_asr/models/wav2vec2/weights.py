@@ -1,0 +1,80 @@
+"""wav2vec2's parameters, as `Wav2Vec2ForCTC` stores them, and an adapter's as MMS does."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from spmd_asr.errors import InputError
+from spmd_asr.models.parameters import Params, Shapes
+from spmd_asr.models.tensor_files import Tensor, open_tensors
+from spmd_asr.models.weights import Layout, Specs, check_tensors, read_params
+
+MASK_VECTOR = "masked_spec_embed"
+HEAD = ("lm_head.kernel", "lm_head.bias")
+
+_BASE = "wav2vec2."
+_POSITIONS = "wav2vec2.encoder.pos_conv_embed.conv."
+_IRREGULAR = {
+    MASK_VECTOR: _BASE + MASK_VECTOR,
+    "lm_head.kernel": "lm_head.weight",
+    "lm_head.bias": "lm_head.bias",
+    "encoder.pos_conv_embed.bias": _POSITIONS + "bias",
+    "encoder.pos_conv_embed.scale": _POSITIONS + "parametrizations.weight.original0",
+    "encoder.pos_conv_embed.kernel": _POSITIONS + "parametrizations.weight.original1",
+}
+_OLDER_SPELLINGS = {
+    _POSITIONS + "weight_g": _IRREGULAR["encoder.pos_conv_embed.scale"],
+    _POSITIONS + "weight_v": _IRREGULAR["encoder.pos_conv_embed.kernel"],
+}
+_OF_PRETRAINING = ("quantizer.", "project_hid.", "project_q.")
+
+
+def in_adapter(name: str) -> bool:
+    """Whether a parameter belongs to one language of MMS."""
+    return ".adapter_layer." in name or name in HEAD
+
+
+def adapter_files(adapter: str) -> tuple[str, str]:
+    return f"adapter.{adapter}.safetensors", f"adapter.{adapter}.bin"
+
+
+def head_size(adapter: Path) -> int:
+    with open_tensors([adapter]) as stored:
+        if "lm_head.bias" not in stored:
+            raise InputError(f"{adapter} has no lm_head.bias, so it is no MMS adapter. Download or copy it again.")
+        return stored["lm_head.bias"].shape[0]
+
+
+def read_weights(
+    paths: Sequence[Path], adapter: Path | None, specs: Specs, shapes: Shapes, layout: Layout, new: Collection[str]
+) -> Params:
+    """All but the parameters that are `new`, and the mask vector if it is missing, as in many fine-tuned models.
+
+    The tensors of an `adapter` replace the model's own.
+    """
+    replaced = {key for name in new for key in layout.keys(name, specs[name])}
+    wanted = {name: spec for name, spec in specs.items() if name not in new}
+    with open_tensors(paths) as of_the_model, open_tensors([adapter] if adapter else []) as of_the_adapter:
+        stored, adapted = (_respelt(found, replaced) for found in (of_the_model, of_the_adapter))
+        if adapter:
+            check_tensors(adapted, {name: wanted[name] for name in filter(in_adapter, wanted)}, layout, adapter)
+        if _key(MASK_VECTOR) not in stored:
+            del wanted[MASK_VECTOR]
+        return read_params(stored | adapted, wanted, shapes, layout, paths[0].parent)
+
+
+def layout(vocab_size: int) -> Layout:
+    return Layout(_key, vocab_size, leading_ones={"encoder.pos_conv_embed.scale": 2})
+
+
+def _key(name: str) -> str:
+    module, _, leaf = name.rpartition(".")
+    return _IRREGULAR.get(name) or f"{_BASE}{module}.{'bias' if leaf == 'bias' else 'weight'}"
+
+
+def _respelt(found: Mapping[str, Tensor], replaced: Collection[str]) -> dict[str, Tensor]:
+    stored = {}
+    for key, tensor in found.items():
+        full = _BASE + key if key.startswith(("encoder.", "feature_", MASK_VECTOR)) else key
+        if not (key.startswith(_OF_PRETRAINING) or full in replaced):
+            stored[_OLDER_SPELLINGS.get(full, full)] = tensor
+    return stored
