@@ -59,7 +59,7 @@ class Pusher:
     def __init__(self, hub: settings.Hub) -> None:
         self._hub, self._repo, self._api = hub, str(hub.repo), huggingface_hub.HfApi()
         self._waiting: Snapshot | None = None
-        self._changed, self._ending = threading.Condition(), False
+        self._changed, self._ending, self._abandoned = threading.Condition(), False, False
         self._thread: threading.Thread | None = None
 
     def check(self, card: str) -> None:
@@ -97,7 +97,7 @@ class Pusher:
     def abandon(self) -> None:
         with self._changed:
             _discard(self._waiting)
-            self._waiting, self._ending = None, True
+            self._waiting, self._ending, self._abandoned = None, True, True
             self._changed.notify()
 
     def _try_out(self, card: str) -> None:
@@ -133,7 +133,7 @@ class Pusher:
                     return
                 log.info("Pushing step %d failed; trying again in %g s. %s", snapshot.step, pause, _described(error))
                 with self._changed:
-                    if self._changed.wait_for(lambda: self._waiting, pause):
+                    if self._changed.wait_for(lambda: self._waiting or self._abandoned, pause):
                         return
             else:
                 log.info("Pushed step %d to %s/%s.", snapshot.step, self._api.endpoint, self._repo)

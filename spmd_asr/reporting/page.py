@@ -28,6 +28,7 @@ _STYLE = """
 .spmd-asr figcaption { margin-left: 46px }
 .spmd-asr .scores { font-variant-numeric: tabular-nums; overflow-x: auto; overflow-wrap: normal }
 .spmd-asr .scores :is(td, th):not(:first-child) { text-align: end; white-space: nowrap }
+.spmd-asr .scores th { font-size: 12px }
 .spmd-asr audio { height: 36px; width: 280px }
 .spmd-asr del { background: #e5484d33 }
 .spmd-asr ins { background: #2f9e6e33 }

@@ -53,7 +53,7 @@ def curves(title: str, series: Mapping[str, Points]) -> str:
     marks += [f'<text x="{x(tick)}" y="{_HEIGHT - 5}" text-anchor="middle">{tick:,.0f}</text>' for tick in across]
     for tick in up:
         marks.append(f'<path d="M{_AXIS_WIDTH} {y(tick)}H{right}" stroke="#8884"/>')
-        marks.append(f'<text x="{_AXIS_WIDTH - 4}" y="{y(tick)}" dy="4" text-anchor="end">{tick:g}</text>')
+        marks.append(f'<text x="{_AXIS_WIDTH - 6}" y="{y(tick)}" dy="4" text-anchor="end">{_short(tick)}</text>')
     legend = []
     for number, (name, points) in enumerate(drawn.items()):
         colour = _COLOURS[number % len(_COLOURS)]
@@ -62,9 +62,15 @@ def curves(title: str, series: Mapping[str, Points]) -> str:
         for step, value in points if len(points) <= _MOST_DOTS else ():
             label = f"<title>{text(name)}, step {step:,.0f}: {value:.4g}</title>"
             marks.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{colour}">{label}</circle>')
-        legend.append(f'<span style="color: {colour}">●</span>&nbsp;{text(name)}: {finite[name][-1][1]:.4g}')
-    caption = f"<figcaption><small>{' &ensp;'.join(legend)}</small></figcaption>"
+        legend.append(f'<span style="color: {colour}">●</span> {text(name)}: {_short(finite[name][-1][1])}')
+    caption = f"<figcaption><small>{'<br>'.join(legend)}</small></figcaption>"
     return f"<figure>{_svg(text(title), _CURVES_WIDTH, marks)}{caption}</figure>"
+
+
+def _short(value: float) -> str:
+    if 0 < abs(value) < 0.01:
+        return np.format_float_scientific(value, precision=2, trim="-", exp_digits=1).replace(".e", "e")
+    return f"{value:.4g}" if abs(value) < 1000 else f"{value:,.0f}"
 
 
 def _thinned(points: Points) -> np.ndarray:

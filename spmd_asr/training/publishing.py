@@ -1,7 +1,7 @@
 """A run's model card, and its pushes to the Hub."""
 
 import logging
-import tempfile
+import shutil
 import uuid
 from pathlib import Path
 
@@ -66,9 +66,8 @@ class Publisher:
     def push_export(self, step: int, stop: StopRequest, watchdog: Watchdog) -> None:
         """Waits for it, unless the run is asked to stop."""
         if self._pusher:
-            export = self._workdir.export
-            log.info("Pushing %s to the Hub.", export)
-            self._pusher.push(Snapshot(storage.local_folder(export, storage.names_in(export)), step, scratch=False))
+            log.info("Pushing %s to the Hub.", self._workdir.export)
+            self._pusher.push(Snapshot(self._local_export(), step, scratch=False))
         while self._hub.repo and not cluster.gather(self._pusher and self._pusher.finish(seconds=1))[0]:
             watchdog.feed()
             stop.honour(step)
@@ -77,7 +76,18 @@ class Publisher:
         if self._pusher:
             self._pusher.abandon()
 
+    def _local_export(self) -> Path:
+        export = self._workdir.export
+        if not storage.in_bucket(export):
+            return Path(export)
+        copy = storage.scratch_folder()
+        for name in storage.files_under(export):
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            with (export / name).open("rb") as source, (copy / name).open("wb") as target:
+                shutil.copyfileobj(source, target, 2**24)
+        return copy
+
     def _scratch(self) -> Path:
         """Named so that the next start clears it away after a kill."""
-        root = self._workdir.root
-        return Path(tempfile.gettempdir() if storage.in_bucket(root) else root, f".hub.{uuid.uuid4().hex[:8]}.partial")
+        root = storage.scratch_folder() if storage.in_bucket(self._workdir.root) else Path(self._workdir.root)
+        return root / f".hub.{uuid.uuid4().hex[:8]}.partial"

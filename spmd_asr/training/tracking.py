@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import logging
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -25,6 +26,8 @@ from spmd_asr.training import cluster
 from spmd_asr.training.setup import Setup
 from spmd_asr.training.workdir import Workdir
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 
 
@@ -33,7 +36,7 @@ def check_installed(wishes: settings.Tracking) -> None:
         if getattr(wishes, field) and importlib.util.find_spec(package) is None:
             raise InputError(f"Tracking.{field} needs {package}. Run: pip install 'spmd-asr[{package}]'")
     if wishes.wandb_entity and not wishes.wandb_project:
-        raise InputError("Tracking.wandb_entity is set, but Tracking.wandb_project is not. Name the project.")
+        log.warning("Nothing goes to W&B: Tracking.wandb_entity is set, but Tracking.wandb_project is not.")
 
 
 class Trackers:

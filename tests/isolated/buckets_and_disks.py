@@ -10,6 +10,7 @@ from urllib.parse import urlparse
 
 import fsspec
 import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from spmd_asr import storage
 from spmd_asr.cli.main import main
@@ -20,7 +21,8 @@ from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.training import cluster, locks
 from spmd_asr.training.checkpoints import saved_steps
 from tests.isolated import emulator
-from tests.samples import corpus, runs, shards
+from tests.samples import corpus, hub, runs, shards
+from tests.samples.events import scalars
 from tests.samples.hosts import run_hosts
 
 ROOT = f"gs://{emulator.BUCKET}"
@@ -56,7 +58,7 @@ def download(bucket, folder, target):
     return target
 
 
-def test_a_run_reads_saves_and_resumes_in_a_bucket_as_on_disk(cli, command, bucket, on_disk, tmp_path):
+def test_a_run_reads_saves_and_resumes_in_a_bucket_as_on_disk(cli, command, bucket, on_disk, tmp_path, monkeypatch):
     in_bucket = command(f"{ROOT}/run", "--model", f"{ROOT}/model", "--train-data", f"{ROOT}/data/train.jsonl")
     cli(*in_bucket, "--save-every", 1)
     checkpoints = storage.locate(f"{ROOT}/run/checkpoints")
@@ -73,11 +75,19 @@ def test_a_run_reads_saves_and_resumes_in_a_bucket_as_on_disk(cli, command, buck
     assert runs.saved(copy) == [2, 4]
     assert (copy / "set_aside" / "1-checkpoints-3" / "record" / "metadata").exists()
     assert not (copy / locks.HEARTBEAT).exists()
+    shown = scalars(EventAccumulator(str(copy / "tensorboard")).Reload(), "train/loss")
+    assert shown == list(enumerate(map(pytest.approx, runs.column(copy, "train/loss")), start=1))
+    assert "Step 4 of 4" in (copy / "report.html").read_text("utf-8")
 
     cli("export", "--workdir", f"{ROOT}/run", "--output", f"{ROOT}/exported")
     assert runs.contents(download(bucket, "exported", tmp_path / "exported")) == runs.contents(on_disk / "export")
     options = ["--data", f"{ROOT}/data/test.jsonl", "--gin_param", "Evaluation.max_new_tokens=4"]
     assert "11 examples" in cli("evaluate", "--model", f"{ROOT}/exported", *options, "--output", f"{ROOT}/scores").out
+
+    bucket.pipe_file(f"{ROOT}/run/export/notes/mine.txt", b"added")
+    with hub.serve(monkeypatch) as served:
+        cli(*in_bucket, "--gin_param", "Hub.repo='owner/model'")
+    assert served.files == runs.files(download(bucket, "run/export", tmp_path / "pushed"))
     assert bucket.exists(f"{ROOT}/scores/results.json")
 
 

@@ -7,9 +7,12 @@ import safetensors.numpy
 from tests.samples.corpus import read_lines
 
 
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
 def contents(folder):
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    return {name: hashlib.sha256(data).hexdigest() for name, data in files(folder).items()}
 
 
 def weights(workdir):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from spmd_asr.reporting.metrics_file import read_metrics
-from tests.samples import corpus, runs
+from tests.samples import corpus, hub, runs
 from tests.samples.hosts import Hosts, by_open_mpi, by_slurm, run_hosts
 
 STEPS, HEARTBEAT_SECONDS = 30, 20
@@ -35,8 +35,9 @@ def command(train_command, tones, tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(command, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
-    hosts = run_hosts(command(workdir), command(workdir), prelude=NOTE_READS)
-    hosts.workdir = workdir
+    with pytest.MonkeyPatch.context() as patch, hub.serve(patch) as served:
+        hosts = run_hosts(*[command(workdir, "Hub.repo='owner/model'", "Hub.every=15")] * 2, prelude=NOTE_READS)
+    hosts.workdir, hosts.hub = workdir, served
     return hosts
 
 
@@ -71,6 +72,12 @@ def test_each_host_reads_only_its_rows_and_one_builds_the_index_and_reports(unbr
     assert [len(reads(unbroken, host, "seconds_of")) for host in (0, 1)] == [97, 0]
     assert ["step 30/30" in unbroken.output(host) for host in (0, 1)] == [True, False]
     assert "process_id = None" in (unbroken.workdir / "config.gin").read_text()
+
+
+def test_one_host_pushes_and_tracks(unbroken):
+    assert (unbroken.hub.actions.count("auth"), unbroken.hub.messages) == (1, ["Step 15", "Step 30"])
+    assert unbroken.hub.files == runs.files(unbroken.workdir / "export")
+    assert len(list((unbroken.workdir / "tensorboard").iterdir())) == 1
 
 
 def test_sigterm_to_one_and_sigkill_of_either_all_lead_to_the_unbroken_runs_bits(command, unbroken, tmp_path):

@@ -1,6 +1,5 @@
 """Whole runs that push, through the real client, to a Hub on loopback."""
 
-import json
 import threading
 
 import huggingface_hub
@@ -9,7 +8,6 @@ import pytest
 from spmd_asr.reporting import hub as pushing
 from tests.samples import hub as stand_in
 from tests.samples import runs
-from tests.samples.hosts import run_hosts
 
 REPO = "Hub.repo='owner/model'"
 
@@ -19,10 +17,6 @@ def hub(monkeypatch):
     monkeypatch.setattr(pushing, "PAUSES", (0,))
     with stand_in.serve(monkeypatch) as served:
         yield served
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_run_pushes_while_it_trains_and_at_its_end(cli, train_command, hub, tmp_path):
@@ -38,9 +32,9 @@ def test_a_run_pushes_while_it_trains_and_at_its_end(cli, train_command, hub, tm
     options = [REPO, "Hub.every=3", "Hub.license='mit'", "--log-every", 10, "Checkpoints.keep_every=3"]
     log = cli(*train_command(workdir, *options)).err
     assert (hub.messages, exported) == (["Step 3", "Step 4"], [True, True])
-    assert hub.files == files_of(workdir / "export")
+    assert hub.files == runs.files(workdir / "export")
     cli("export", "--workdir", workdir, "--step", 3, "--output", tmp_path / "3")
-    assert hub.commits[0][1] == files_of(tmp_path / "3")
+    assert hub.commits[0][1] == runs.files(tmp_path / "3")
     assert not list(workdir.glob(".hub*"))
 
     card = huggingface_hub.ModelCard(hub.files["README.md"].decode())
@@ -62,7 +56,7 @@ def test_a_failed_push_loses_nothing_and_the_same_command_makes_up_for_it(cli, t
     hub.fault = lambda action: None
     for _ in range(2):
         cli(*command)
-    assert (hub.messages, hub.files) == (["Step 4"], files_of(tmp_path / "export"))
+    assert (hub.messages, hub.files) == (["Step 4"], runs.files(tmp_path / "export"))
     assert runs.contents(tmp_path / "export") == before
 
 
@@ -81,10 +75,3 @@ def test_a_finished_run_is_published_later_and_an_edited_card_stays(cli, train_c
 def test_what_would_fail_at_the_end_is_told_before_training(cli, train_command, hub, tmp_path, binding):
     assert binding.partition("=")[0] in cli(*train_command(tmp_path, REPO, binding), status=2).err
     assert not (tmp_path / "config.gin").exists()
-
-
-def test_of_two_hosts_one_pushes(train_command, hub, tmp_path):
-    run_hosts(*[train_command(tmp_path, REPO, "Hub.every=2")] * 2)
-    assert hub.actions.count("auth") == 1
-    assert [json.loads(files["spmd_asr.json"])["step"] for _, files in hub.commits] == [2, 4]
-    assert hub.files == files_of(tmp_path / "export")
