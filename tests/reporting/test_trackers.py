@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import struct
 import threading
 
 import pytest
@@ -18,7 +17,7 @@ from spmd_asr.reporting.trackers.mlflow import MLflow
 from spmd_asr.reporting.trackers.tensorboard import TensorBoard
 from spmd_asr.reporting.trackers.tracker import RunInfo
 from spmd_asr.reporting.trackers.wandb import WandB
-from tests.samples.events import scalars, texts
+from tests.samples.events import scalars, texts, wandb_history, wandb_offline, wandb_records
 from tests.samples.outcomes import MARKUP, Page, outcome
 
 RUN = RunInfo("abc123", "my run", "some notes", {"Run.steps": 6, "Data.train": "a.jsonl"}, last_step=None)
@@ -111,26 +110,8 @@ def test_mlflow_continues_one_run_with_each_step_once(tmp_path, monkeypatch, war
     assert [row[table["columns"].index("reference")] for row in table["data"]] == [MARKUP, "two"]
 
 
-def wandb_records(file):
-    """The file is a LevelDB log: after a header of 7 bytes, blocks of 32 KiB that hold parts of records."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, parts = file.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        parts, at = parts + data[at + 7 : at + 7 + length], at + 7 + length
-        at += -at % 32768 if -at % 32768 < 7 else 0
-        if kind in (1, 4):
-            yield Record.FromString(parts)
-            parts = b""
-
-
 def test_wandb_offline_continues_one_run_with_each_step_once(tmp_path, monkeypatch, warnings):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    monkeypatch.delenv("WANDB_DIR", raising=False)
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    wandb_offline(monkeypatch, tmp_path)
     monkeypatch.setattr("sys.argv", ["spmd-asr", "--train-data", "https://host/a.tar?key=SECRET"])
     wishes = settings.Tracking(wandb_project="speech", wandb_entity="team")
     attempt(lambda: WandB(wishes, tmp_path, RUN), range(5), "preempted")
@@ -146,11 +127,7 @@ def test_wandb_offline_continues_one_run_with_each_step_once(tmp_path, monkeypat
     named = {(run.run_id, run.entity, run.project, run.display_name, run.notes) for run in runs}
     assert (len(files), named) == (2, {("abc123", "team", "speech", "my run", "some notes")})
     assert {item.key: json.loads(item.value_json) for item in runs[0].config.update}["Run"] == {"steps": 6}
-    rows = [
-        {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}
-        for record in records
-        if record.HasField("history")
-    ]
+    rows = wandb_history(records)
     assert [(row["_step"], row["train/loss"]) for row in rows] == [(step, step) for step in range(8)]
     table = json.loads((files[1].parent / "files" / rows[6]["eval/dev (sv)/predictions/path"]).read_text())
     assert [row[table["columns"].index("reference")] for row in table["data"]] == [MARKUP, "two"]

@@ -1,5 +1,6 @@
 """Whole runs that push, through the real client, to a Hub on loopback."""
 
+import signal
 import threading
 
 import huggingface_hub
@@ -45,13 +46,29 @@ def test_a_run_pushes_while_it_trains_and_at_its_end(cli, train_command, hub, tm
     assert stand_in.TOKEN.encode() not in written + log.encode()
 
 
-def test_a_failed_push_loses_nothing_and_the_same_command_makes_up_for_it(cli, train_command, hub, tmp_path):
+def test_a_failed_or_preempted_push_loses_nothing_and_the_same_command_makes_up_for_it(
+    cli, train_command, hub, tmp_path
+):
     hub.fault = lambda action: 503
     command = train_command(tmp_path, REPO)
     log = cli(*command).err
     assert "cannot be reached now" in log
     assert "Step 4 was not pushed" in log
     before = runs.contents(tmp_path / "export")
+
+    stopped = threading.Event()
+
+    def preempt_during_the_upload(action):
+        if action == "preupload":
+            signal.raise_signal(signal.SIGTERM)
+            stopped.wait()
+            return 403
+
+    hub.fault = preempt_during_the_upload
+    try:
+        assert "Stopped on request at step 4" in cli(*command, status=75).err
+    finally:
+        stopped.set()
 
     hub.fault = lambda action: None
     for _ in range(2):

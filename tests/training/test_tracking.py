@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from spmd_asr.cli.main import main
 from spmd_asr.reporting.trackers import background
 from tests.samples import corpus, runs
-from tests.samples.events import scalars, texts
+from tests.samples.events import scalars, texts, wandb_history, wandb_offline, wandb_records
 from tests.samples.outcomes import Page
 
 SEEN = []
@@ -118,6 +118,24 @@ def test_a_repeated_command_makes_up_for_what_a_kill_cost(cli, command, workdir,
     cli(*command(workdir))
     assert (workdir / "report.html").read_text("utf-8") == report
     assert_tensorboard_has_the_metrics(workdir)
+
+
+def test_wandb_and_mlflow_get_a_run_that_began_without_them(cli, command, workdir, tmp_path, monkeypatch):
+    wandb_offline(monkeypatch, tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    log = cli(*command(workdir, "--steps", 5, "Tracking.wandb_project='a'", "Tracking.mlflow_experiment='b'")).err
+    assert "has failed" not in log
+    import mlflow
+    import wandb
+
+    wandb.teardown()
+    losses, client = list(enumerate(runs.column(workdir, "train/loss"), start=1)), mlflow.MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("b").experiment_id])
+    assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "train/loss")] == losses
+    assert (run.info.run_name, run.data.params["Run.steps"]) == ("run", "5")
+    rows = wandb_history(wandb_records(*workdir.glob(f"wandb/offline*/run-{run_id(workdir)}.wandb")))
+    assert [(row["_step"], row["train/loss"]) for row in rows[1:]] == losses
 
 
 def test_a_resume_from_an_earlier_step_is_the_same_run_and_a_rewind_is_another(cli, command, workdir, finished):
