@@ -1,7 +1,7 @@
 """Low-rank adapters (Hu et al., 2021) on the `Linear` modules of any network."""
 
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import jax
@@ -33,9 +33,9 @@ class AdaptedLinear(Linear):
 
 
 def adapt(
-    blueprint: Blueprint[Network], projections: Collection[str], rank: int, scale: float, whole: Callable[[str], bool]
+    blueprint: Blueprint[Network], projections: Collection[str], rank: int, scale: float, frozen: Collection[str]
 ) -> Blueprint[Network]:
-    """The same network with an adapter on each of `projections`. Those train, and what `whole` picks."""
+    """The same network with an adapter on each of `projections`. All trains that is not `frozen`."""
 
     def build(key: jax.Array) -> Network:
         network = blueprint.build(key)
@@ -45,7 +45,7 @@ def adapt(
             setattr(modules[parent], attribute, AdaptedLinear(getattr(modules[parent], attribute), rank, scale))
         return network
 
-    return Blueprint(build, lambda name: name.endswith((DOWN, UP)) or whole(name))
+    return Blueprint(build, lambda name: name not in frozen)
 
 
 def adapted(names: Collection[str]) -> list[str]:

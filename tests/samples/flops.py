@@ -5,6 +5,7 @@ from unittest import mock
 
 import jax
 import jax.extend
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from spmd_asr.models import attention
 from spmd_asr.models.whisper.features import log_mel
@@ -24,15 +25,16 @@ def product_flops(jaxpr):
 
 
 def gradient_flops(objective, rows):
-    """With plain attention, as the kernels recompute their scores."""
+    """With plain attention, as the kernels recompute their scores, and without the dead code that `jax.jit` drops."""
     specs = objective.parameters
     trained, frozen = (
         {name: jax.ShapeDtypeStruct(spec.shape, "float32") for name, spec in specs.items() if spec.trainable == wanted}
         for wanted in (True, False)
     )
-    gradient = jax.grad(lambda trained, frozen: objective.loss_sum(trained | frozen, rows, None))
+    gradient = jax.value_and_grad(lambda trained, frozen: objective.loss_sum(trained | frozen, rows, None))
     with mock.patch.object(attention, "attend", lambda q, k, v, **_: jax.nn.softmax(q @ k.swapaxes(2, 3)) @ v):
-        return product_flops(jax.make_jaxpr(gradient)(trained, frozen).jaxpr)
+        jaxpr = jax.make_jaxpr(gradient)(trained, frozen).jaxpr
+    return product_flops(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
 
 def whisper_flops(family, spectrograms=1):

@@ -8,8 +8,9 @@ from spmd_asr.training.learner import Learner
 from spmd_asr.training.source import open_source
 
 
-def learner_of(name, model=None, **groups):
-    """`model` has further fields of `settings.Model`."""
+def learner_of(name, model=None, texts=None, **groups):
+    """`model` has further fields of `settings.Model`, and `texts` are the training transcripts."""
     chosen = settings.Settings(model=settings.Model(name=str(name), **model or {}), **groups)
     source = open_source(chosen.model)
-    return Learner(source, chosen, functools.partial(make_family, source.files, targets=chosen.targets))
+    make = functools.partial(make_family, source.files, targets=chosen.targets, transcripts=texts and (lambda: texts))
+    return Learner(source, chosen, make)

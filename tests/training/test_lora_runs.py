@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -9,7 +10,10 @@ import torch
 import transformers
 
 from spmd_asr import settings
+from spmd_asr.cli.bindings import load_settings
 from spmd_asr.cli.main import main
+from spmd_asr.families.registry import published_config
+from spmd_asr.planning.trial import Trial
 from spmd_asr.training.source import open_source
 from tests.families.test_lora import logits_of
 from tests.frozen.test_frozen import FOLDERS
@@ -124,3 +128,19 @@ def test_a_warm_start_puts_new_adapters_on_the_merged_model(cli, command, run, t
     assert (
         "Export that too" in cli("export", "--workdir", tmp_path / "next", "--output", tmp_path / "a", "--adapter").err
     )
+
+
+def test_plan_sizes_the_recipes_without_the_hub():
+    """Large-v3 has 1,543,621,120 parameters with its padded vocabulary; 1,468,006,400 are in its projections."""
+
+    def sizes(recipe):
+        chosen = load_settings([f"recipes/{recipe}_large_v3.gin"], [], {})
+        trial = Trial(published_config(chosen.model), chosen, jax.devices()[:1])
+        return trial.state_bytes, sum(spec.size for spec in trial.objective.parameters.values() if spec.trainable)
+
+    adapters = 32 * 32 * 1280 * (2 * (4 + 8) + 2 * 2 * 5)  # rank, layers, and the two sides of each projection
+    state, trained = sizes("lora")
+    assert trained == adapters
+    assert state == pytest.approx(4 * 1_543_621_120 - 2 * 1_468_006_400 + 3 * 4 * adapters, abs=64)
+    embeddings, layer = (51_968 + 448 + 2) * 1280, 1280 * (8 * 1280 + 2 * 5120 + 13) + 5120
+    assert sizes("distil")[1] == embeddings + 2 * layer

@@ -25,7 +25,7 @@ from spmd_asr.models.wav2vec2.network import Wav2Vec2
 class CtcObjective:
     """A bucket is a number of samples. `vocab_size` and `blank` are the config's, unless a head says otherwise."""
 
-    head_modules = ("lm_head",)
+    head_modules = ("lm_head", "adapter_layer")
 
     def __init__(
         self,

@@ -65,5 +65,5 @@ class LoraFamily(LoraObjective):
             "lora_dropout": 0.0,
             "bias": "none",
             "target_modules": modules,
-            "modules_to_save": list(self._base.head_modules) or None,
+            "modules_to_save": sorted(set().union(*map(self._heads_in, self._base.parameters))) or None,
         }

@@ -21,7 +21,7 @@ class Adaptable(Objective, Protocol):
 
     @property
     def head_modules(self) -> tuple[str, ...]:
-        """Modules that train whole beside adapters, as they may be new."""
+        """Modules that train whole beside adapters, as they may be new or belong to one language."""
         ...
 
     def positions(self, projection: str, bucket: int) -> int:
@@ -33,13 +33,12 @@ class LoraObjective(Derived):
     def __init__(self, base: Adaptable, chosen: settings.Lora, projections: list[str] | None = None) -> None:
         """`projections` are the full names, where a checkpoint tells them."""
         self._base, self._chosen = base, chosen
-        self.projections = projections or _choose(base.parameters, chosen.projections)
-        heads = tuple(f"{head}." for head in base.head_modules)
+        frozen = {name: spec for name, spec in base.parameters.items() if not self._heads_in(name)}
+        self.projections = projections or _choose(frozen, chosen.projections)
         inner = copy.copy(base)
-        inner.blueprint = lora.adapt(
-            base.blueprint, self.projections, chosen.rank, chosen.scale, lambda name: name.startswith(heads)
-        )
-        inner.parameters = with_projections_in(chosen.base_dtype, inner.blueprint.specs)
+        inner.blueprint = lora.adapt(base.blueprint, self.projections, chosen.rank, chosen.scale, frozen)
+        specs = inner.blueprint.specs
+        inner.parameters = specs | with_projections_in(chosen.base_dtype, {name: specs[name] for name in frozen})
         super().__init__(inner)
 
     def training_flops(self, bucket: int) -> int:
@@ -52,12 +51,16 @@ class LoraObjective(Derived):
             name: dataclasses.replace(spec, trainable=name.startswith(stacks) or specs[name].trainable)
             for name, spec in self._base.parameters.items()
         }
-        passes = {name: -1 for name, spec in specs.items() if name.startswith(stacks) and is_projection(name, spec)}
+        frozen = [name for name, spec in specs.items() if is_projection(name, spec) and not spec.trainable]
+        passes = {name: -1 for name in frozen if name.startswith(stacks)}
         passes |= {name + factor: 3 for name in self.projections for factor in (lora.DOWN, lora.UP)}
         return counted.training_flops(bucket) + sum(
             2 * count * specs[name].size * self._base.positions(name.rpartition(".")[0], bucket)
             for name, count in passes.items()
         )
+
+    def _heads_in(self, name: str) -> set[str]:
+        return set(name.split(".")) & set(self._base.head_modules)
 
 
 def _choose(specs: Mapping[str, ParameterSpec], endings: tuple[str, ...]) -> list[str]:
