@@ -160,6 +160,12 @@ def test_an_adapter_that_cannot_be_found_is_refused(mms, targets, ctc, message):
         family_of(mms, targets, ctc)
 
 
+def test_an_adapter_trained_without_a_language_keeps_its_head_under_any(encoder, tmp_path):
+    family_of(encoder, texts=["abc"], config_overrides={"adapter_attn_dim": 4}).write_configs(tmp_path, None, None)
+    head = family_of(tmp_path, {"language": "tw"}, texts=["xyz"]).head
+    assert (head.new, head.adapter, "a" in head.vocabulary.ids) == (False, "twi", True)
+
+
 def test_rows_of_another_language_do_not_fall_to_the_default_adapter(mms):
     assert measured(family_of(mms), "a", language="en").untrainable is None
     with pytest.raises(InputError, match="default adapter is eng"):

@@ -169,12 +169,12 @@ def test_lora_and_label_serve_a_ctc_model_too(cli, command, encoder, tones, tmp_
     before, after = (safetensors.numpy.load_file(model / "model.safetensors") for model in (encoder, export))
     changed = {key.split(".")[-2] for key in before.keys() & after.keys() if (before[key] != after[key]).any()}
     assert changed == {"q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense"}
-    cli("label", *decoding(export), "--data", tones / "test.jsonl", "--output", tmp_path / "labels")
+    cli("label", *decoding(export, "Labelling.max_wer=None"), "--data", tones / "test.jsonl", "--output", tmp_path / "labels")
     labelled, scored = map(
         corpus.read_lines,
         (tmp_path / "labels" / "manifest.jsonl", tmp_path / "run" / "predictions" / "2" / "predictions.jsonl"),
     )
-    assert [row["text"] for row in labelled] == [line["hypothesis"] for line in scored]
+    assert [row["hypothesis"] for row in labelled] == [line["hypothesis"] for line in scored]
 
 
 def test_inspect_tells_the_batches_and_drops_without_a_device(cli, tones, tmp_path, monkeypatch):
