@@ -45,9 +45,9 @@ def parameter_table(specs: Mapping[str, ParameterSpec], mesh: Mesh) -> list[str]
     parts: dict[str, list[ParameterSpec]] = defaultdict(list)
     for name, spec in specs.items():
         parts[".".join(name.split(".")[:2])].append(spec)
-    lines = [f"{'Part':<26}{'Parameters':>15}{'Trainable':>15}{'MiB a device':>14}"]
+    lines = [f"{'Part':<30}{'Parameters':>15}{'Trainable':>15}{'MiB a device':>14}"]
     for part, members in (*parts.items(), ("total", list(specs.values()))):
         size, trainable = sum(spec.size for spec in members), sum(spec.size for spec in members if spec.trainable)
         held = sum(spec.bytes_per_device(mesh) for spec in members)
-        lines.append(f"{part:<26}{size:>15,}{trainable:>15,}{held / 2**20:>14,.1f}")
+        lines.append(f"{part:<30}{size:>15,}{trainable:>15,}{held / 2**20:>14,.1f}")
     return lines

@@ -35,21 +35,22 @@ class Model(Group):
     config_overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Values that replace those of `config.json`, such as `{'decoder_layers': 2}` with `from_scratch`."""
     network: Hook | None = None
-    """A subclass of the Whisper network, with the same parameters, to compute with in its place."""
+    """A subclass of the model's network, with the same parameters, to compute with in its place."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type of activations and matrix products. `auto` is bfloat16 on TPUs and on GPUs that have it, and otherwise
     float32. Weights, norm statistics, softmax and loss are always float32."""
     remat: Literal["auto", "none", "matmuls", "attention", "full"] = "auto"
     """What a layer keeps for the backward pass: everything (`none`), the results of projections and attention
     (`matmuls`), those of attention alone (`attention`), or only its input (`full`). `auto` is `none` up to
-    whisper-base's size and `attention` above."""
+    the size of whisper-base or wav2vec2-base, and `attention` above."""
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
     """The attention kernel. `auto` is `splash` on TPUs and `cudnn` on NVIDIA GPUs; elsewhere, and with a warning where
     those cannot serve, it is `xla`. A kernel that is named here and cannot serve is refused."""
     scan_layers: bool = True
     """Compile one layer and loop over it. False unrolls the loop. Checkpoints are the same either way."""
     freeze: tuple[Literal["encoder", "convolutions", "decoder", "token_embedding", "decoder_positions"], ...] = ()
-    """Parts that stay as they are, with no gradients or optimizer state."""
+    """Parts that stay as they are, with no gradients or optimizer state. In a CTC model, `encoder` is all but the head
+    and the adapters."""
     dropout: Rate | None = None
     """Dropout on embeddings and on each block's output. Here and below, None keeps the model's own rate."""
     attention_dropout: Rate | None = None
