@@ -44,7 +44,7 @@ _PATHS_OR_HUB_NAMES = (
     "Model.feature_extractor",
     "Distillation.teacher",
 )
-_CORPORA = ("Data.train", "Data.eval", "Data.test", "Source.path")
+_CORPORA = ("Data.train", "Data.eval", "Data.test", "Labelling.data", "Source.path")
 _OF_ONE_LAUNCH = ("Cluster.coordinator", "Cluster.num_processes", "Cluster.process_id")
 
 

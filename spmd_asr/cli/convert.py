@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ def convert_command(arguments: argparse.Namespace) -> None:
         _write_new(Path(arguments.output).expanduser(), conversion.gin())
     for name, cure in conversion.lost.items():
         log.warning("--%s is not carried over. %s", name, cure)
+    if re.search(r"^Hub\.private = False", conversion.gin(), re.MULTILINE):
+        log.warning("A new Hub repository will be public, as with the old script. Set Hub.private = True to hide it.")
 
 
 def _convert(words: Sequence[str]) -> Conversion:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.metadata
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -76,10 +77,12 @@ _COMMANDS = {
     ),
 }
 _REBOUND = {(command, "--batch-size"): "Evaluation.batch_size" for command in ("evaluate", "transcribe", "label")}
+_REBOUND["label", "--data"] = "Labelling.data"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"\bhf_\w{8,}", "hf_...", message)  # the flags of an old script may hold a token
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 

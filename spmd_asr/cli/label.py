@@ -7,7 +7,8 @@ from typing import Any
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError
-from spmd_asr.labelling.job import MANIFEST, label
+from spmd_asr.labelling.job import label
+from spmd_asr.labelling.manifests import MANIFEST
 from spmd_asr.settings import Settings
 
 
@@ -18,7 +19,7 @@ def label_command(settings: Settings, arguments: argparse.Namespace) -> None:
     if summary := label(settings, output):
         print(f"Kept {_size(summary['kept'])} of {_size(summary)} in {output / MANIFEST}.")
         for reason, part in summary["dropped"].items():
-            print(f"Dropped {_size(part)} for {reason}.")
+            print(f"Dropped {_size(part)}: {reason}.")
         if within := summary["hours_within_wer"]:
             print("Hours with a WER up to", ", ".join(f"{most}%: {hours:,.3f}" for most, hours in within.items()))
 

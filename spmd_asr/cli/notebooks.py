@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from spmd_asr import storage
 from spmd_asr.cli.bindings import load_settings, render_config
 from spmd_asr.cli.devices import on_devices
@@ -128,6 +130,8 @@ def transcribe(
 ) -> list[Transcript]:
     """One for each file, as `--format json` gives it. Each call loads the model, so give all files at once."""
     settings = settings_from(gin_files, gin_params, _decoding(model, step, language, task, beams, prompt, batch_size))
+    if isinstance(files, np.ndarray):
+        raise InputError("`transcribe` takes paths. Save audio to a file first, as with soundfile.write.")
     names = _listed(files)
     with on_devices("transcribe", settings):
         heard = collect(Transcription(settings, names, timestamps=True).events())
@@ -160,7 +164,7 @@ def _segment(phrase: Phrase) -> Segment:
 def _listed(names: Files) -> list[str]:
     listed = _plain([names] if isinstance(names, str | os.PathLike) else names)
     if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
-        raise InputError(f"Expected a string, a path or a list of those, but got {names!r:.80}. Save audio to a file.")
+        raise InputError(f"Expected a string, a path or a list of those, but got {names!r:.80}.")
     return listed
 
 

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MAPPER = "the mapper's choice"
+# The share of unreadable clips is judged on at least this many, so that one early bad file does not end a job.
+FEWEST_CLIPS_TO_JUDGE = 10_000
 _CHUNK_ROWS = 16384
 _NAMED_PER_REASON = 5
 _ROWS_BETWEEN_REPORTS = 64 * _CHUNK_ROWS
@@ -94,6 +96,10 @@ class Index:
         names = [name for name in _OF_THE_UTTERANCE.names if name in self.table.column_names]
         rows = self.table.select(names).slice(first, count).to_pylist()
         return [Utterance(**row | {"segments": tuple(Segment(**one) for one in row["segments"])}) for row in rows]
+
+    def utterances_at(self, examples: np.ndarray) -> list[Utterance]:
+        runs = np.split(examples, np.flatnonzero(np.diff(examples) != 1) + 1)
+        return [utterance for run in runs if len(run) for utterance in self.utterances(run[0], len(run))]
 
     def value(self, name: str, example: int) -> Any:
         return self.table[name][example].as_py()

@@ -1,36 +1,37 @@
-"""Decodes the rows that no part holds yet, on all hosts, and then writes the manifests on one."""
+"""Decodes the rows that no part holds yet, on all hosts, and then has one write the manifests."""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
-import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from spmd_asr import storage
 from spmd_asr.decoding.recognizer import Recording
-from spmd_asr.decoding.transcriber import Job, Transcriber
-from spmd_asr.errors import InputError
+from spmd_asr.decoding.transcriber import Event, Job
+from spmd_asr.errors import InputError, without_keys
 from spmd_asr.input_pipeline.examples import PAST_THE_END
-from spmd_asr.input_pipeline.index import Index, check_unreadable
+from spmd_asr.input_pipeline.index import FEWEST_CLIPS_TO_JUDGE, Index, check_unreadable
 from spmd_asr.input_pipeline.sources.corpus import Corpus, open_corpus
-from spmd_asr.labelling.manifest import Judge, Tally
-from spmd_asr.labelling.parts import Decoded, Parts
+from spmd_asr.labelling.judge import Judge
+from spmd_asr.labelling.manifests import write_manifests
+from spmd_asr.labelling.parts import Decoded, Parts, Span
 from spmd_asr.models.parameters import Params
 from spmd_asr.reporting.progress import Display
 from spmd_asr.reporting.transcript_formats import phrase_json
 from spmd_asr.settings import Settings
+from spmd_asr.settings.data import source_of
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster, locks
-from spmd_asr.training.checksums import checksums
+from spmd_asr.training.checksums import digest
 from spmd_asr.training.compiles import CompileTimer
 from spmd_asr.training.corpora import Indexer
-from spmd_asr.training.evaluator import make_transcriber, normalizer_for
+from spmd_asr.training.evaluator import make_transcriber
 from spmd_asr.training.loaded_model import LoadedModel
 from spmd_asr.training.preemption import StopRequest, stop_requests
 from spmd_asr.training.scored_set import Heard, collect
@@ -39,8 +40,6 @@ from spmd_asr.training.watchdog import Watchdog
 from spmd_asr.training.workdir import check_shared
 
 log = logging.getLogger(__name__)
-
-MANIFEST, DROPPED, SUMMARY = "manifest.jsonl", "dropped.jsonl", "summary.json"
 
 
 def label(settings: Settings, output: Location) -> dict[str, Any] | None:
@@ -63,83 +62,104 @@ def label(settings: Settings, output: Location) -> dict[str, Any] | None:
         description = _describe(model.settings, index, params)
         cluster.on_leader(lambda: parts.claim(description))
         cluster.on_leader(indexer.save)
-        _decode_the_rest(model, transcriber, params, index, parts, stop)
-        summary: dict[str, Any] = {}
+        # Recordings of about one length share a part, so that its lanes end together.
+        windows = np.ceil(index.column("samples") / model.family.rows.limits.max_samples).clip(min=1)
+        order = np.argsort(-windows, kind="stable")
+        done = [Span(*span) for span in cluster.gather(parts.spans() if cluster.is_leader() else [])[0]]
+        rows = transcriber.rows_for(len(index))
+        missing = list(plan_parts(windows[order], done, rows, settings.labelling.save_every))
+        _decode(model, functools.partial(transcriber, params, rows=rows), index, order, done, missing, parts, stop)
+        judge, summary = Judge(index.corpus.root, output, model.settings, model.family), dict[str, Any]()
+        judged = (
+            row for (first, end, _), decoded in parts for row in judge(index.utterances_at(order[first:end]), decoded)
+        )
         with stop.interrupting():
-            cluster.on_leader(lambda: summary.update(_write_manifests(model, index, parts, output)))
+            cluster.on_leader(lambda: summary.update(write_manifests(output, judged)))
     return summary or None
 
 
 def _open_corpus(settings: Settings) -> Corpus:
-    sources = settings.data.scored_sources("eval", dataclasses.replace(settings.source, optional_text=True))
-    if len(sources) != 1:
-        raise InputError(f"`label` takes one corpus as --data, and was given {len(sources)}. Run it once for each.")
-    return open_corpus(sources[0], ["train"], own_columns=True)
+    if not settings.labelling.data:
+        raise InputError("--data is missing. Give it, or bind Labelling.data.")
+    defaults = dataclasses.replace(settings.source, optional_text=True)
+    source = source_of("Labelling.data", settings.labelling.data, defaults, None, None)
+    return open_corpus(source, ["train"], own_columns=True)
 
 
 def _describe(settings: Settings, index: Index, params: Params) -> dict[str, Any]:
-    """All that decides the hypotheses."""
+    """All that decides the hypotheses. Without texts, the index's fingerprint holds little but durations."""
+    names = hashlib.sha256()
+    for part in index.table.select(["id", "audio", "part"]).to_batches():
+        names.update(without_keys(ascii(part.to_pydict())).encode())
     return {
-        "the model's weights": hashlib.sha256(json.dumps(checksums(params), sort_keys=True).encode()).hexdigest()[:16],
+        "the model's weights": digest(params)[:16],
+        "the rows' ids and audio paths": names.hexdigest()[:16],
         "the data, with its languages and tasks": f"{len(index)} rows with fingerprint {index.summary.fingerprint}",
         "Evaluation.max_new_tokens": settings.evaluation.max_new_tokens,
         **{f"Decoding.{name}": value for name, value in vars(settings.decoding).items()},
     }
 
 
-def _decode_the_rest(
-    model: LoadedModel, transcriber: Transcriber, params: Params, index: Index, parts: Parts, stop: StopRequest
+def _decode(
+    model: LoadedModel,
+    transcribe: Callable[..., Iterator[Event]],
+    index: Index,
+    order: np.ndarray,
+    done: Sequence[Span],
+    missing: Sequence[Span],
+    parts: Parts,
+    stop: StopRequest,
 ) -> None:
-    settings, limits, rows = model.settings, model.family.rows.limits, transcriber.rows_for(len(index))
-    samples, done = index.column("samples"), cluster.gather(parts.spans() if cluster.is_leader() else None)[0] or []
-    missing = list(plan_parts(np.ceil(samples / limits.max_samples), done, rows, settings.labelling.save_every))
-    total = math.ceil(samples.sum() / limits.sample_rate)
-    left = sum(int(samples[first:end].sum()) for first, end in missing) / limits.sample_rate
+    settings, seconds = model.settings, index.column("samples")[order] / model.family.rows.limits.sample_rate
+    total, heard_seconds = math.ceil(seconds.sum()), sum(seconds[first:end].sum() for first, end, _ in done)
+    seen, unreadable = sum(end - first for first, end, _ in done), sum(span.unreadable for span in done)
     if done:
-        log.info("Carrying on: %d of %d rows are decoded.", sum(end - first for first, end in done), len(index))
+        log.info("Carrying on: %d of %d rows are decoded.", seen, len(index))
     with (
         CompileTimer() as compiles,
         Watchdog(settings.run.watchdog_seconds, compiles) as watchdog,
         Display() as display,
     ):
 
-        def on_progress(seconds: int, _: int) -> None:
+        def on_progress(in_part: int, _: int) -> None:
             watchdog.feed()
-            display.evaluated(min(int(total - left) + seconds, total - 1), total)
+            display.evaluated(min(int(heard_seconds) + in_part, total - 1), total)
             stop.honour(place="while labelling")
 
-        for first, end in missing:
-            jobs = _jobs(index, first, end)
-            heard = collect(transcriber(params, list(jobs.values()), rows, on_progress))
-            by_row = {row: _decoded(heard[number]) for number, row in enumerate(jobs) if number in heard}
+        for first, end, _ in missing:
+            jobs = _jobs(index, order[first:end])
+            heard = collect(transcribe(list(jobs.values()), on_progress=on_progress))
+            by_place = {place: _decoded(heard[number]) for number, place in enumerate(jobs) if number in heard}
             # Judged before it is saved, so that mended files are decoded when the command is run again.
-            clips = max(end - first, min(len(index), 10_000))
-            check_unreadable(len(jobs) - len(heard), clips, settings.data, str(index.corpus.source.path))
+            seen, unreadable = seen + end - first, unreadable + len(jobs) - len(heard)
+            clips = max(seen, min(len(index), FEWEST_CLIPS_TO_JUDGE))
+            check_unreadable(unreadable, clips, settings.data, str(index.corpus.source.path))
             if cluster.is_leader():
-                parts.write(first, list(map(by_row.get, range(first, end))))
-            left -= samples[first:end].sum() / limits.sample_rate
+                parts.write(Span(first, end, len(jobs) - len(heard)), list(map(by_place.get, range(end - first))))
+            heard_seconds += seconds[first:end].sum()
 
 
-def plan_parts(
-    windows: np.ndarray, done: Sequence[Sequence[int]], rows: int, batches: int
-) -> Iterator[tuple[int, int]]:
-    """The spans of rows between those `done`. Each is a multiple of `rows`, with about `batches` of windows."""
-    before = np.concatenate([[0], np.cumsum(np.maximum(windows, 1))])
-    for (_, first), (last, _) in itertools.pairwise([(0, 0), *done, (len(windows), 0)]):
+def plan_parts(windows: np.ndarray, done: Sequence[Span], rows: int, batches: int) -> Iterator[Span]:
+    """The spans between those `done`. Each is a multiple of `rows`, with about `batches` of windows."""
+    before = np.concatenate([[0], np.cumsum(windows)])
+    for (_, first, _), (last, _, _) in itertools.pairwise([Span(0, 0), *done, Span(len(windows), 0)]):
         while first < last:
             count = int(np.searchsorted(before, before[first] + rows * batches)) - first
             end = min(first + math.ceil(count / rows) * rows, last)
-            yield first, end
+            yield Span(first, end)
             first = end
 
 
-def _jobs(index: Index, first: int, end: int) -> dict[int, Job]:
-    about = index.table.select(["samples", "to_end", "fault", "dropped"]).slice(first, end - first).to_pylist()
-    return {
-        row: Job(index.corpus.root, Recording(utterance, one["samples"]), one["to_end"])
-        for row, utterance, one in zip(itertools.count(first), index.utterances(first, end - first), about)
-        if one["samples"] and not one["fault"] and one["dropped"] != PAST_THE_END
-    }
+def _jobs(index: Index, examples: np.ndarray) -> dict[int, Job]:
+    """By their place among `examples`, without those that the index found to have no audio."""
+    jobs = {}
+    for place, (example, utterance) in enumerate(zip(examples.tolist(), index.utterances_at(examples), strict=True)):
+        samples, to_end, fault, dropped = (
+            index.value(name, example) for name in ("samples", "to_end", "fault", "dropped")
+        )
+        if samples and not fault and dropped != PAST_THE_END:
+            jobs[place] = Job(index.corpus.root, Recording(utterance, samples), to_end)
+    return jobs
 
 
 def _decoded(heard: Heard) -> Decoded:
@@ -151,24 +171,3 @@ def _decoded(heard: Heard) -> Decoded:
         "confidence": round(math.exp(log_prob / tokens), 4) if tokens else None,
         "timestamps": list(map(phrase_json, heard.phrases)),
     }
-
-
-def _write_manifests(model: LoadedModel, index: Index, parts: Parts, output: Location) -> dict[str, Any]:
-    settings, family, tally = model.settings, model.family, Tally()
-    judge = Judge(index.corpus.root, output, settings.labelling, normalizer_for(family, settings), family.spoken_text)
-    with contextlib.ExitStack() as stack:
-        kept, dropped = (
-            # A path that is not Unicode stays readable as a JSON escape.
-            stack.enter_context(
-                stack.enter_context(storage.staged_file(output / name)).open(
-                    "w", encoding="utf-8", errors="backslashreplace"
-                )
-            )
-            for name in (MANIFEST, DROPPED)
-        )
-        for first, decoded in parts:
-            for line in judge.lines(index.utterances(first, len(decoded)), decoded):
-                (dropped if "dropped" in line else kept).write(json.dumps(line, ensure_ascii=False) + "\n")
-                tally.add(line)
-    storage.write_json(output / SUMMARY, summary := tally.summary())
-    return summary

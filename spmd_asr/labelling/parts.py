@@ -1,9 +1,9 @@
-"""What has been decoded so far: a file for each run of rows, which appears whole."""
+"""What has been decoded so far: a file for each span of the order in which rows are taken, which appears whole."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmd_asr import storage
 from spmd_asr.errors import InputError, check_format
@@ -13,7 +13,13 @@ FORMAT_VERSION = 1
 Decoded = dict[str, Any] | None
 """A row's `hypothesis`, `language`, `confidence` and `timestamps`; None if its audio is unreadable."""
 
-_PART = re.compile(r"(\d{10})-(\d{10})\.jsonl")
+_PART = re.compile(r"(\d{10})-(\d{10})-(\d+)\.jsonl")
+
+
+class Span(NamedTuple):
+    first: int
+    end: int
+    unreadable: int = 0
 
 
 class Parts:
@@ -41,19 +47,20 @@ class Parts:
         for folder in (self._output, self._folder):
             storage.remove_scratch(folder)
 
-    def spans(self) -> list[tuple[int, int]]:
-        """The first row and the end of each part, in order."""
-        return [(int(m[1]), int(m[2])) for m in map(_PART.fullmatch, storage.names_in(self._folder)) if m]
+    def spans(self) -> list[Span]:
+        """In order."""
+        matches = filter(None, map(_PART.fullmatch, storage.names_in(self._folder)))
+        return [Span(*map(int, match.groups())) for match in matches]
 
-    def write(self, first: int, rows: Sequence[Decoded]) -> None:
-        storage.write_text(self._path(first, first + len(rows)), "".join(json.dumps(row) + "\n" for row in rows))
+    def write(self, span: Span, rows: Sequence[Decoded]) -> None:
+        storage.write_text(self._path(span), "".join(json.dumps(row) + "\n" for row in rows))
 
-    def __iter__(self) -> Iterator[tuple[int, list[Decoded]]]:
-        for first, end in self.spans():
-            yield first, self._read(self._path(first, end), rows=end - first)
+    def __iter__(self) -> Iterator[tuple[Span, list[Decoded]]]:
+        for span in self.spans():
+            yield span, self._read(self._path(span), rows=span.end - span.first)
 
-    def _path(self, first: int, end: int) -> Location:
-        return self._folder / f"{first:010}-{end:010}.jsonl"
+    def _path(self, span: Span) -> Location:
+        return self._folder / f"{span.first:010}-{span.end:010}-{span.unreadable}.jsonl"
 
     def _read(self, path: Location, rows: int = 1, *, whole: bool = False) -> list[Any]:
         try:

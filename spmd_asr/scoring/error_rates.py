@@ -36,21 +36,25 @@ class Errors(NamedTuple):
 
 
 def count_errors(
-    references: Sequence[str], hypotheses: Sequence[str], languages: Sequence[str], normalizer: Normalizer
+    references: Sequence[str],
+    hypotheses: Sequence[str],
+    languages: Sequence[str],
+    normalizer: Normalizer,
+    *,
+    exact: bool = True,
 ) -> dict[str, Errors]:
     """By metric. Exact ones only collapse white space.
 
     Where a language has no spaces between words, `cer` counts none: normalisers leave one for each punctuation mark.
     """
-    exact = [[" ".join(text.split()) for text in texts] for texts in (references, hypotheses)]
     words = [[" ".join(normalizer(text).split()) for text in texts] for texts in (references, hypotheses)]
     written = [list(map(_as_written, texts, languages)) for texts in words]
-    return {
-        "wer": _count(jiwer.process_words, *words),
-        "cer": _count(jiwer.process_characters, *written),
-        "exact_wer": _count(jiwer.process_words, *exact),
-        "exact_cer": _count(jiwer.process_characters, *exact),
-    }
+    errors = {"wer": _count(jiwer.process_words, *words), "cer": _count(jiwer.process_characters, *written)}
+    if exact:
+        typed = [[" ".join(text.split()) for text in texts] for texts in (references, hypotheses)]
+        errors["exact_wer"] = _count(jiwer.process_words, *typed)
+        errors["exact_cer"] = _count(jiwer.process_characters, *typed)
+    return errors
 
 
 def edits(reference: str, hypothesis: str, language: str, normalizer: Normalizer) -> list[Edit]:

@@ -1,6 +1,7 @@
 """All the scores of a data set, whole and in groups."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,23 +15,28 @@ from spmd_asr.scoring.outcome import Edit
 
 HIGHER_IS_BETTER = ("bleu", "chrf")
 NO_VALUE = "(none)"
+# Thai, Lao, Tibetan and Burmese; Khmer; kana; Han.
+_UNSPACED_SCRIPTS = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class Pair(NamedTuple):
     reference: str
     hypothesis: str
-    language: str  # of the speech
+    language: str  # of the speech, if it was given: scores must not depend on what a model detects
     task: str
     loss_sum: float = 0.0
     loss_count: int = 0
 
     @property
     def written_language(self) -> str:
-        return written_language(self.language, self.task)
+        return written_language(self.language, self.task, self.reference)
 
 
-def written_language(language: str, task: str) -> str:
-    return "en" if task == "translate" else language
+def written_language(language: str | None, task: str | None, reference: str) -> str:
+    """Without a language, Chinese stands for any whose script has no spaces."""
+    if task == "translate":
+        return "en"
+    return language or ("zh" if 2 * len(_UNSPACED_SCRIPTS.findall(reference)) > len(reference) else "")
 
 
 class Scores:

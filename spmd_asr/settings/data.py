@@ -74,7 +74,7 @@ class Data(Group):
         entries = _listed(self.train)
         if not entries:
             raise InputError("--train-data is missing. Give it, or bind Data.train.")
-        sources = [_source("Data.train", entry, defaults, self.train_split, self.train_limit) for entry in entries]
+        sources = [source_of("Data.train", entry, defaults, self.train_split, self.train_limit) for entry in entries]
         if len({source.weight is None for source in sources}) > 1:
             raise InputError("Some corpora of Data.train have a weight, and some have none. Give all one, or none.")
         return sources
@@ -84,7 +84,7 @@ class Data(Group):
         entries, split, limit = (getattr(self, role + ending) for ending in ("", "_split", "_limit"))
         sources = []
         for entry in _listed(entries):
-            source = _source(f"Data.{role}", entry, defaults, split, limit)
+            source = source_of(f"Data.{role}", entry, defaults, split, limit)
             if "+" in (source.split or ""):
                 raise InputError(f"The scored split is {source.split!r}, but scores are not mixed. Use a comma.")
             splits = (source.split or "").split(",")
@@ -96,7 +96,7 @@ def _listed(entries: Entry | tuple[Entry, ...] | None) -> tuple[Entry, ...]:
     return entries if isinstance(entries, tuple) else (entries,) if entries else ()
 
 
-def _source(binding: str, entry: Entry, defaults: Source, split: str | None, limit: int | None) -> Source:
+def source_of(binding: str, entry: Entry, defaults: Source, split: str | None, limit: int | None) -> Source:
     fields = {"path": entry} if isinstance(entry, str) else entry
     allowed = list(vars(defaults))
     if fields.get("loader") or fields.get("mapper"):

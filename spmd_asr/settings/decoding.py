@@ -30,5 +30,5 @@ class Decoding(Group):
     """Text that zlib shrinks by more than this counts as repeating itself."""
     min_log_prob: float = -1.0
     """Text whose tokens have a lower mean log-probability counts as unsure."""
-    no_speech_chance: Share = 0.6
+    no_speech_threshold: Share = 0.6
     """An unsure window is skipped if the model gives silence a higher chance than this. 1 skips none."""

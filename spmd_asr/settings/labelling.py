@@ -3,13 +3,16 @@
 import dataclasses
 from typing import Literal
 
+from spmd_asr.settings.data import Entry
 from spmd_asr.settings.validation import Count, Group, NonNegative, Share
 
 
 @dataclasses.dataclass(frozen=True)
 class Labelling(Group):
-    """What `label` keeps. Running it again with other values here filters anew, and decodes nothing."""
+    """What `label` reads and keeps. Running it again with other thresholds filters anew, and decodes nothing."""
 
+    data: Entry | None = None
+    """The corpus: a path or Hub name, or a dict with fields of `Source`. Of several splits, `train` is the default."""
     text: Literal["given", "hypothesis"] = "given"
     """What becomes the `text` of a row that has a transcript. Rows without one always get the hypothesis."""
     max_wer: NonNegative | None = 50.0
@@ -20,4 +23,4 @@ class Labelling(Group):
     min_confidence: Share | None = None
     """Drop rows where the geometric mean of the hypothesis's token probabilities is lower."""
     save_every: Count = 20
-    """Batches between saves. A kill costs at most about this many."""
+    """Batches between saves, or more where recordings have more windows than this. A kill loses the unsaved ones."""

@@ -1,5 +1,7 @@
 """Checksums of sharded arrays, since Orbax loads flipped bits without complaint."""
 
+import hashlib
+import json
 import math
 from collections.abc import Mapping
 
@@ -30,3 +32,7 @@ def _checksum(array: jax.Array) -> jax.Array:
         stride = jnp.uint32(math.prod(array.shape[axis + 1 :]) % 2**32)
         position += stride * jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
     return (array.astype(jnp.uint32) * ((2 * position + 1) * jnp.uint32(_ODD_MULTIPLIER))).sum(dtype=jnp.uint32)
+
+
+def digest(arrays: Mapping[str, jax.Array]) -> str:
+    return hashlib.sha256(json.dumps(checksums(arrays), sort_keys=True).encode()).hexdigest()

@@ -2,13 +2,14 @@
 
 import json
 import logging
-from typing import cast
+from typing import Any, cast
 
 from spmd_asr import storage
 from spmd_asr.models.parameters import Params, Shapes
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import Display
 from spmd_asr.scoring.outcome import RESULTS, write_outcomes
+from spmd_asr.storage import Location
 from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.export import finish_run
 from spmd_asr.training.preemption import StopRequest
@@ -27,20 +28,24 @@ def end_run(setup: Setup, params: Params, last_step: int, stop: StopRequest, wat
         params = checkpoints.newest_readable(
             setup.workdir.checkpoints, [step], lambda checkpoint: checkpoints.read_params(checkpoint, shapes)
         )
-    _write_test_results(setup, params, step, stop, watchdog)
+    _complete_scores(setup, params, step, stop, watchdog)
     finish_run(setup.family, params, setup.workdir, step)
     if best and cluster.is_leader():
         _report_best(setup, step)
     return step
 
 
-def _write_test_results(setup: Setup, params: Params, step: int, stop: StopRequest, watchdog: Watchdog) -> None:
-    """Scores the test sets first, if they were not scored at `step`."""
-    evaluator, folder = setup.evaluator, setup.workdir.predictions / str(step)
-    if evaluator is None or not (names := [one.name for one in evaluator.sets if one.role == "test"]):
+def _complete_scores(setup: Setup, params: Params, step: int, stop: StopRequest, watchdog: Watchdog) -> None:
+    """Sees that `step` has scores on every set, made with the present data and settings, as its card will claim."""
+    evaluator, workdir, folder = setup.evaluator, setup.workdir, setup.workdir.predictions / str(step)
+    if evaluator is None:
         return
-    known = json.loads((folder / RESULTS).read_bytes()) if cluster.is_leader() and (folder / RESULTS).exists() else {}
-    if not cluster.gather(known.keys() >= set(names))[0]:
+    known = _stored_results(folder) if cluster.is_leader() else {}
+    if not cluster.gather(evaluator.agrees_with(known))[0]:
+        log.warning("Step %d was scored with other data or settings, and is scored again.", step)
+        cluster.on_leader(lambda: workdir.set_aside(folder))
+        known = {}
+    if missing := cluster.gather(sorted({one.role for one in evaluator.sets if one.name not in known}))[0]:
         with Display() as display:
 
             def on_progress(done: int, total: int) -> None:
@@ -48,14 +53,19 @@ def _write_test_results(setup: Setup, params: Params, step: int, stop: StopReque
                 watchdog.feed()
                 stop.honour(step)
 
-            outcomes = evaluator(params, ["test"], on_progress)
+            outcomes = evaluator(params, missing, on_progress)
             for outcome in outcomes:
                 display.scored(outcome.name, step, outcome.results)
         cluster.on_leader(lambda: write_outcomes(folder, outcomes, keep_others=True))
         known |= {outcome.name: outcome.results for outcome in outcomes}
-    cluster.on_leader(
-        lambda: storage.write_json(setup.workdir.test_results, {name: {"step": step, **known[name]} for name in names})
-    )
+    if tests := [one.name for one in evaluator.sets if one.role == "test"]:
+        cluster.on_leader(
+            lambda: storage.write_json(workdir.test_results, {name: {"step": step, **known[name]} for name in tests})
+        )
+
+
+def _stored_results(folder: Location) -> dict[str, Any]:
+    return dict(json.loads((folder / RESULTS).read_bytes())) if (folder / RESULTS).exists() else {}
 
 
 def _report_best(setup: Setup, exported: int) -> None:
@@ -64,7 +74,7 @@ def _report_best(setup: Setup, exported: int) -> None:
         return
     if best.step != exported:
         log.info("Step %d had the best %s (%.2f): `spmd-asr export --step best` writes it.", *best[:3])
-    first = read_metrics(setup.workdir.metrics)[0]
-    baseline = setup.evaluator.score(0, first) if first["step"] == 0 else None
+    first, results = read_metrics(setup.workdir.metrics)[0], _stored_results(setup.workdir.predictions / "0")
+    baseline = setup.evaluator.score(0, first) if results and setup.evaluator.agrees_with(results) else None
     if baseline and baseline.comparable_to(best) and baseline.cost <= best.cost:
         log.warning("No checkpoint has a better %s than the model had before training (%.2f).", *baseline[1:3])

@@ -7,7 +7,7 @@ from spmd_asr import storage
 from spmd_asr.errors import InputError
 from spmd_asr.reporting.page import REPORT, write_evaluation_report
 from spmd_asr.reporting.progress import Display
-from spmd_asr.scoring.outcome import RESULTS, Outcome, write_outcomes
+from spmd_asr.scoring.outcome import PREDICTIONS, RESULTS, Outcome, write_outcomes
 from spmd_asr.settings import Settings
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
@@ -47,7 +47,8 @@ def _check_no_other_results(results: Location, names: Sequence[str]) -> None:
         ours = not results.exists() or set(json.loads(results.read_bytes()).keys()) <= set(names)
     except (ValueError, AttributeError):
         ours = False
-    if results.with_name(REPORT).exists() and not results.exists():
-        raise InputError(f"{results.with_name(REPORT)} is not from an evaluation. Choose another --output.")
+    for path in map(results.with_name, () if results.exists() else (REPORT, PREDICTIONS)):
+        if path.exists():
+            raise InputError(f"{path} is not from a finished evaluation. Move it, or choose another --output.")
     if not ours:
         raise InputError(f"{results} holds the results of other data. Choose another --output.")

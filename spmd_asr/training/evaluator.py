@@ -3,7 +3,8 @@
 import json
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -35,6 +36,10 @@ def normalizer_for(family: Family, settings: Settings) -> Normalizer:
     return make_normalizer(settings.evaluation.normalizer, family.files.json("normalizer.json"))
 
 
+def _changed(decoding: Decoding) -> dict[str, Any]:
+    return {name: value for name, value in vars(decoding).items() if value != getattr(Decoding, name)}
+
+
 class Evaluator:
     def __init__(self, family: Family, indexes: Sequence[tuple[Index, Role]], mesh: Mesh, settings: Settings) -> None:
         self._family, self._settings, evaluation = family, settings, settings.evaluation
@@ -45,7 +50,7 @@ class Evaluator:
         self._ranked = self._ranked_sets()
         languages = sum((one.written_languages for one in self._ranked), Counter[str]())
         self._metric = headline_metric(languages) if evaluation.metric == "auto" else evaluation.metric
-        changed = {name: value for name, value in vars(settings.decoding).items() if value != getattr(Decoding, name)}
+        changed = _changed(settings.decoding)
         fingerprints = "+".join(one.index.summary.fingerprint for one in self._ranked)
         self._basis = f"{fingerprints} {evaluation.normalizer} {changed or ''}".strip()
 
@@ -55,8 +60,24 @@ class Evaluator:
         for one in self.sets:
             if one.role in roles:
                 events = warning_if_blank(self._transcriber(params, one.jobs, self._rows, on_progress))
-                outcomes.append(one.score(events, spoken_text, self._normalizer, settings.evaluation, settings.data))
+                rules = spoken_text, self._normalizer, settings.evaluation, settings.data
+                outcomes.append(one.score(events, *rules, self._method(one.index.summary.fingerprint)))
         return outcomes
+
+    def agrees_with(self, results: Mapping[str, Mapping[str, Any]]) -> bool:
+        """Whether these stored scores were made as this evaluator would make them."""
+        data = {one.name: one.index.summary.fingerprint for one in self.sets}
+        methods = {name: scores.get("method", {}) for name, scores in results.items()}
+        return all(method == self._method(data.get(name, method.get("data"))) for name, method in methods.items())
+
+    def _method(self, fingerprint: str | None) -> dict[str, Any]:
+        """All that a score depends on beside the model. Of `Decoding`, only what differs from the default."""
+        evaluation = self._settings.evaluation
+        chosen = {
+            name: getattr(evaluation, name) for name in ("normalizer", "max_new_tokens", "group_by", "resample_by")
+        }
+        method = {"data": fingerprint, **chosen, **_changed(self._settings.decoding)}
+        return dict(json.loads(json.dumps({name: value for name, value in method.items() if value is not None})))
 
     def stored(self, folder: Location) -> list[Outcome]:
         """Those of these sets that an earlier evaluation left in `folder`. Empty if it cannot be read."""

@@ -22,7 +22,7 @@ from spmd_asr.scoring.outcome import RESULTS
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
 from spmd_asr.training.adapter import adapter_of, marker_of
-from spmd_asr.training.checksums import checksums
+from spmd_asr.training.checksums import digest
 from spmd_asr.training.program import mesh_for
 from spmd_asr.training.source import open_source
 from spmd_asr.training.workdir import Workdir
@@ -110,8 +110,7 @@ def _renew_card(workdir: Workdir, step: int, stamp: dict[str, Any]) -> None:
 
 
 def _stamp(params: Params, step: int) -> dict[str, Any]:
-    weights = _digest(json.dumps(checksums(params), sort_keys=True).encode())
-    return {"format_version": 1, "step": step, "weights": weights}
+    return {"format_version": 1, "step": step, "weights": digest(params)}
 
 
 def _stored_stamp(folder: Location) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from spmd_asr.errors import DivergedError
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.input_pipeline.buckets import Bucket
 from spmd_asr.input_pipeline.feed import Place
-from spmd_asr.input_pipeline.index import check_unreadable
+from spmd_asr.input_pipeline.index import FEWEST_CLIPS_TO_JUDGE, check_unreadable
 from spmd_asr.training import cluster
 from spmd_asr.training.calendar import Calendar
 from spmd_asr.training.clock import Stopwatch
@@ -26,9 +26,6 @@ from spmd_asr.training.step import Requests, StepReport
 from spmd_asr.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
-
-# The share of unreadable clips is judged on at least this many, so that one early bad file does not end a run.
-_FEWEST_CLIPS_TO_JUDGE = 10_000
 
 
 @dataclasses.dataclass
@@ -132,7 +129,7 @@ class Loop:
                 "warm-up or a wider Model.dtype."
             )
         if report.unreadable:
-            fewest = min(self.journal.clips_per_epoch or _FEWEST_CLIPS_TO_JUDGE, _FEWEST_CLIPS_TO_JUDGE)
+            fewest = min(self.journal.clips_per_epoch or FEWEST_CLIPS_TO_JUDGE, FEWEST_CLIPS_TO_JUDGE)
             clips = max(history.clips + history.unreadable, fewest)
             detail = "The host that read each has named it. "
             check_unreadable(history.unreadable, clips, self.data, "the training data", detail)

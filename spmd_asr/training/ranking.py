@@ -1,6 +1,7 @@
 """Which checkpoint is best. Scores are kept beside the checkpoints, so that saving need not wait for them."""
 
 import json
+import logging
 import math
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ from spmd_asr import storage
 from spmd_asr.errors import InputError, check_format
 from spmd_asr.scoring.scores import HIGHER_IS_BETTER
 from spmd_asr.storage import Location
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -37,6 +40,12 @@ class Ranking:
             raise InputError(f"{path} is damaged. Restore it, or delete it to forget which step was best.") from error
 
     def add(self, score: Score) -> None:
+        if (best := self.best()) and not any(map(score.comparable_to, self._scores)):
+            log.warning(
+                "The metric, validation data, normaliser or decoding has changed, so the best step and the patience "
+                "start anew. Step %d, the best by the earlier %s (%.2f), is kept.",
+                *best[:3],
+            )
         # A run that was killed between ranking a step and logging it evaluates the step again.
         self._write([*(other for other in self._scores if other != score), score])
 

@@ -63,7 +63,7 @@ class ScoredSet:
             Job(index.corpus.root, Recording(self._utterances[n], int(samples[n]), with_loss[n], longest), to_end[n])
             for n in self._examples
         ]
-        self.written_languages = Counter(written_language(u.language or "", u.task or "") for u in self._utterances)
+        self.written_languages = Counter(written_language(u.language, u.task, u.text) for u in self._utterances)
 
     @functools.cached_property
     def columns(self) -> set[str]:
@@ -76,16 +76,12 @@ class ScoredSet:
         normalizer: Normalizer,
         evaluation: settings.Evaluation,
         data: settings.Data,
+        method: dict[str, Any],
     ) -> Outcome:
         heard = {self._examples[job]: one for job, one in sorted(collect(events).items())}
         unreadable = len(self.index) - len(heard)
         check_unreadable(unreadable, len(self.index), data, str(self.index.corpus.source.path))
-        rows = [
-            dataclasses.replace(utterance, language=heard[n].ending.language or utterance.language)
-            if n in heard
-            else utterance
-            for n, utterance in enumerate(self._utterances)
-        ]
+        rows = self._utterances
         pairs = [
             Pair(spoken_text(rows[n].text), one.text, rows[n].language or "", rows[n].task or "", *one.ending[1:3])
             for n, one in heard.items()
@@ -102,12 +98,15 @@ class ScoredSet:
             "long_form": int((self.index.column("samples")[list(heard)] > self._limits.max_samples).sum()),
             "dropped_by_mapper": self.index.summary.dropped[MAPPER],
             "groups": {column: scores.by_group(values(column)) for column in groups},
+            "method": method,
         }
         predictions = []
         for n, row in enumerate(rows):
             errors, length = scores.of_one(places[n]) if n in heard else (None, None)
             line: dict[str, Any] = {"id": without_keys(row.id), "set": self.name, "reference": row.text}
             line |= {"hypothesis": heard[n].text if n in heard else None, "errors": errors, "length": length}
+            if n in heard and heard[n].ending.language and not row.language:
+                line["detected_language"] = heard[n].ending.language
             shown = (column for column in ("language", "speaker", *groups) if column not in line)
             predictions.append(line | {column: columns[n].get(plain(column)) for column in shown})
         return Outcome(self.name, self.role, results, predictions, lambda n: scores.edits(places[n]), self._audio)

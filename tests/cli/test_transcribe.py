@@ -7,7 +7,8 @@ import soundfile
 import spmd_asr
 from spmd_asr.input_pipeline import audio
 from spmd_asr.input_pipeline.sources.subtitles import read_subtitles
-from tests.samples import corpus
+from tests.samples import corpus, runs
+from tests.samples.hosts import run_hosts
 
 BINDINGS = ["Evaluation.max_new_tokens=4", "Decoding.temperatures=(0.5,)", "Decoding.timestamps=True"]
 
@@ -41,6 +42,13 @@ def test_files_come_out_in_order_and_as_they_would_alone_in_every_format(transcr
     assert transcribe(*files, "--format", "vtt", "--output", tmp_path).out == ""
     assert [cue[:2] for cue in read_subtitles(tmp_path / "long.vtt")] == times
     assert "may hold corrections" in transcribe(files[0], "--format", "vtt", "--output", tmp_path, status=2).err
+
+
+def test_two_hosts_write_what_one_does(transcribe, small_model, files, tmp_path):
+    options = ["--model", small_model, "--language", "en", *(f"--gin_param={binding}" for binding in BINDINGS)]
+    run_hosts(*[["transcribe", *options, *files, "--format", "srt", "--output", tmp_path / "two"]] * 2)
+    transcribe(*files, "--format", "srt", "--output", tmp_path / "one")
+    assert runs.contents(tmp_path / "two") == runs.contents(tmp_path / "one") != {}
 
 
 def test_a_file_that_breaks_off_costs_only_its_own_transcript(transcribe, files, tmp_path, monkeypatch):

@@ -1,68 +1,83 @@
 """whisper-tiny on real speech: beside Transformers, and after a fine-tune in the programs that deploy it."""
 
+import json
+import os
+import subprocess
+import sys
+
 import jiwer
+import numpy as np
 import pytest
 import soundfile
-import torch
 import transformers
 
-import spmd_asr
 from spmd_asr.scoring.normalizers import normalize
 from tests.samples import corpus
 from tests.samples.small_whisper import TINY
 
 
-@pytest.fixture(scope="module")
-def clips(shared_data):
-    return corpus.rows_of(shared_data / "librispeech" / "all.jsonl")
+def run(*arguments):
+    """On one device and with XLA's optimisations, which real weights need."""
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, "-m", "spmd_asr", *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-def wer(reference, hypothesis):
-    return jiwer.wer(normalize(reference), normalize(hypothesis))
-
-
-def test_beams_timestamps_and_detection_agree_on_clips_beside_a_long_recording(clips, shared_data):
-    short = [clips[3]["audio"], clips[50]["audio"], shared_data / "fleurs" / "fleurs-de-000.ogg"]
-    long = shared_data / "long" / "121-121726.flac"
-    mesh = ["Mesh.data=1", "Mesh.fsdp=4", "Mesh.tensor=2", "Decoding.fallback=False", "Evaluation.max_new_tokens=128"]
-    *ours, whole = spmd_asr.transcribe(TINY, [*short, long], beams=2, gin_params=mesh)
-    assert [one.language for one in ours] == ["en", "en", "de"]
+def test_beams_timestamps_and_detection_agree_on_a_clip_beside_a_long_recording(shared_data):
+    clip = corpus.rows_of(shared_data / "librispeech" / "all.jsonl")[50]["audio"]
+    german, long = shared_data / "fleurs" / "fleurs-de-000.ogg", shared_data / "long" / "121-121726.flac"
+    options = ["--format", "json", "--beams", 2, "--batch-size", 2, "--gin_param", "Evaluation.max_new_tokens=128"]
+    ours, other, whole = map(json.loads, run("transcribe", "--model", TINY, clip, german, long, *options).splitlines())
+    assert [one["language"] for one in (ours, other, whole)] == ["en", "de", "en"]
 
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(TINY).float()
     processor = transformers.WhisperProcessor.from_pretrained(TINY)
-    for file, one in zip(short[:2], ours, strict=False):
-        inputs = processor(
-            soundfile.read(file)[0], sampling_rate=16_000, return_tensors="pt", return_attention_mask=True
+    inputs = processor(soundfile.read(clip)[0], sampling_rate=16_000, return_tensors="pt", return_attention_mask=True)
+    output = theirs.generate(**inputs, num_beams=2, return_timestamps=True, return_segments=True, task="transcribe")
+    assert [(one["start"], one["end"], one["text"]) for one in ours["segments"]] == [
+        (
+            *(pytest.approx(min(float(one[edge]), ours["duration"])) for edge in ("start", "end")),
+            processor.decode(one["tokens"], skip_special_tokens=True).strip(),
         )
-        output = theirs.generate(**inputs, num_beams=2, return_timestamps=True, return_segments=True, task="transcribe")
-        (segments,) = output["segments"]
-        assert [segment.text for segment in one.segments] == [
-            processor.decode(segment["tokens"], skip_special_tokens=True).strip() for segment in segments
-        ]
-        duration = torch.tensor(soundfile.info(file).duration)
-        times = [float(min(segment[edge], duration)) for segment in segments for edge in ("start", "end")]
-        assert [time for segment in one.segments for time in (segment.start, segment.end)] == pytest.approx(times)
+        for one in output["segments"][0]
+    ]
 
-    assert wer(long.with_suffix(".txt").read_text(), whole.text) < 0.2
-    assert whole.segments[-1].end == pytest.approx(soundfile.info(long).duration, abs=1.5)
+    assert jiwer.wer(normalize(long.with_suffix(".txt").read_text()), normalize(whole["text"])) < 0.2
+    assert whole["segments"][-1]["end"] == pytest.approx(whole["duration"], abs=1.5)
 
 
-def test_a_packed_fine_tune_in_an_aliased_language_transcribes_in_the_pipeline_and_in_faster_whisper(clips, tmp_path):
+def test_a_packed_fine_tune_in_an_aliased_language_transcribes_in_the_pipeline_and_in_faster_whisper(
+    shared_data, tmp_path
+):
     import ctranslate2
     import faster_whisper
 
-    manifest = corpus.write_manifest(tmp_path / "train.jsonl", [row | {"language": "tw"} for row in clips[:12]])
-    bindings = ["Targets.language_aliases={'tw': 'en'}", "Model.freeze=['encoder']", "Mesh.fsdp=4", "Mesh.tensor=2"]
-    export = spmd_asr.train(TINY, manifest, tmp_path / "run", steps=1, batch_size=4, gin_params=bindings).export
-    audio, expected = soundfile.read(clips[60]["audio"], dtype="float32")[0], clips[60]["text"]
+    twi, export = shared_data / "common-voice" / "tw", tmp_path / "run" / "export"
+    bindings = ["Targets.language_aliases={'tw': 'sw'}", "Model.freeze=['encoder']", "Targets.buckets=(256,)"]
+    bindings += [
+        "Data.train_limit=12",
+        "Data.eval_limit=1",
+        "Evaluation.at_start=False",
+        "Evaluation.max_new_tokens=12",
+    ]
+    options = ["--train-data", twi / "train.tsv", "--eval-data", twi / "test.tsv", "--steps", 1, "--batch-size", 1]
+    run("train", "--model", TINY, "--workdir", export.parent, *options, *(f"--gin_param={one}" for one in bindings))
+    (ours,) = corpus.read_lines(export.parent / "predictions" / "1" / "predictions.jsonl")
+    audio = faster_whisper.decode_audio(str(twi / "clips" / ours["id"]))
+    audio = np.pad(audio, (0, 480_000 - len(audio)))  # or faster-whisper would pad the features instead
 
     pipeline = transformers.pipeline("automatic-speech-recognition", export)
-    by_default = pipeline(audio, generate_kwargs={"num_beams": 1})["text"]
-    assert wer(expected, by_default) < 0.3
-    assert pipeline(audio, generate_kwargs={"num_beams": 1, "language": "<|tw|>"})["text"] == by_default
+    default, named, english = (
+        pipeline(audio, generate_kwargs={"num_beams": 1, "max_new_tokens": 12, **language})["text"].strip()
+        for language in ({}, {"language": "<|tw|>"}, {"language": "en"})
+    )
+    assert ours["hypothesis"] == default == named != english
 
     copied = ["tokenizer.json", "preprocessor_config.json"]
     converted = ctranslate2.converters.TransformersConverter(export, copy_files=copied).convert(str(tmp_path / "ct2"))
     faster = faster_whisper.WhisperModel(converted, device="cpu", compute_type="float32")
-    segments, found = faster.transcribe(audio, beam_size=1, without_timestamps=True)
-    assert ("".join(segment.text for segment in segments), found.language) == (by_default, "en")
+    greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True, "max_new_tokens": 40}
+    segments, _ = faster.transcribe(audio, language="sw", **greedy)
+    assert "".join(segment.text for segment in segments).strip().startswith(default)

@@ -10,9 +10,13 @@ import spmd_asr
 from spmd_asr import settings
 from spmd_asr.input_pipeline import audio
 from spmd_asr.input_pipeline.sources.corpus import open_corpus
+from spmd_asr.input_pipeline.utterance import Utterance
 from spmd_asr.labelling.job import plan_parts
+from spmd_asr.labelling.judge import Judge
+from spmd_asr.labelling.parts import Span
 from tests.samples import corpus, runs
 from tests.samples.hosts import Hosts
+from tests.samples.small_whisper import family_of
 
 QUICK = ["Evaluation.max_new_tokens=4", "Decoding.temperatures=(0.5,)", "Labelling.save_every=1"]
 
@@ -73,7 +77,7 @@ def test_a_lost_part_is_decoded_again_to_the_same_bytes_and_thresholds_change_fr
     assert "11 of 11 rows are decoded" in cli(*command(data, tmp_path, *wishes)).err
     kept, dropped = lines(tmp_path)
     assert sorted(row["confidence"] for row in kept) == confidences[confidences.index(confidences[4]) :]
-    assert {row["dropped"] for row in dropped} == {"Labelling.min_confidence"}
+    assert {row["dropped"] for row in dropped} == {"min_confidence"}
     given = {row["id"]: row["text"] for row in corpus.read_lines(data)}
     assert all((row["text"], row["reference"]) == (row["hypothesis"], given[row["id"]]) for row in kept)
     summary = json.loads((tmp_path / "summary.json").read_text())["kept"]
@@ -120,7 +124,7 @@ def test_clips_in_shards_stay_there_and_long_recordings_are_judged_in_windows(cl
         ("../long.wav", None, "do"),
         ("../long.wav", 1.5, "re"),
     ]
-    assert [(row["text"], row["dropped"]) for row in dropped] == [("mi", "unreadable audio")]
+    assert [(row["text"], row["dropped"]) for row in dropped] == [("mi", "unreadable")]
 
 
 def test_other_files_are_never_written_over(cli, command, tones, tmp_path):
@@ -130,8 +134,47 @@ def test_other_files_are_never_written_over(cli, command, tones, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["manifest.jsonl"]
 
 
-def test_parts_fill_their_batches_and_only_the_gaps():
-    assert list(plan_parts(np.array([1] * 9 + [50] * 6), [(4, 6)], rows=2, batches=2)) == [
-        *[(0, 4), (6, 10)],
-        *[(10, 12), (12, 14), (14, 15)],
+def test_other_audio_of_the_same_lengths_is_refused_and_an_edited_manifest_stays(cli, command, tones, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        shutil.copy(tones / "test0.wav", tmp_path / name / f"{name}.wav")
+    cli(*command(tmp_path / "a", tmp_path / "out"))
+    assert "ids and audio paths" in cli(*command(tmp_path / "b", tmp_path / "out"), status=2).err
+    (tmp_path / "out" / "manifest.jsonl").write_text("corrected")
+    assert "has been edited" in cli(*command(tmp_path / "a", tmp_path / "out"), status=2).err
+    assert (tmp_path / "out" / "manifest.jsonl").read_text() == "corrected"
+
+
+def test_unreadable_clips_add_up_over_parts_and_restarts(cli, command, tones, tmp_path, monkeypatch):
+    def read(root, utterance, *rest, read=audio.read_audio, **options):
+        if utterance.id in ("test0", "test9"):
+            raise audio.UnreadableAudioError("corrupt")
+        return read(root, utterance, *rest, **options)
+
+    arguments = command(tones / "test.jsonl", tmp_path, "Data.max_unreadable_share=0.1", "Labelling.max_wer=None")
+    with monkeypatch.context() as patch:
+        patch.setattr(audio, "read_audio", read)
+        for _ in range(2):
+            assert "2 of 11 clips" in cli(*arguments, status=2).err
+    cli(*arguments)
+    assert [row["id"] for row in lines(tmp_path)[1]] == ["test0"]
+
+
+def test_a_long_recording_without_text_is_judged_a_window_at_a_time(small_model, tmp_path):
+    chosen = settings.Settings(labelling=settings.Labelling(min_confidence=0.5))
+    phrases = [(0.2, 1.0, "do", 0.9), (1.0, 1.9, "re", 0.4), (2.0, 3.5, "la " * 30, 0.9), (9.0, 10.0, "mi", 0.3)]
+    timestamps = [dict(zip(("start", "end", "text", "confidence"), phrase, strict=True)) for phrase in phrases]
+    whole = Utterance("a", "a.wav", "", 1, offset=100, duration=12)
+    judge = Judge(tmp_path, tmp_path / "out", chosen, family_of(small_model))
+    rows = [row.line for row in judge([whole], [{"hypothesis": "all", "confidence": 0.7, "timestamps": timestamps}])]
+    assert [(row["offset"], row["duration"], row["confidence"], row.get("dropped")) for row in rows] == [
+        (100, 1.9, 0.6, None),
+        (101.9, 1.6, 0.9, "repetition"),
+        (109, 1, 0.3, "min_confidence"),
     ]
+    assert (rows[0]["text"], rows[1]["segments"][0]["start"]) == ("do re", 0.1)
+
+
+def test_parts_fill_their_batches_and_only_the_gaps():
+    planned = plan_parts(np.array([50] * 3 + [1] * 12), [Span(8, 10)], rows=2, batches=2)
+    assert [span[:2] for span in planned] == [(0, 2), (2, 4), (4, 8), (10, 14), (14, 15)]

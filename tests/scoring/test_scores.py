@@ -65,3 +65,8 @@ def test_edits_are_in_words_or_in_characters_where_there_are_no_spaces():
 def test_a_set_with_nothing_readable_has_no_rates():
     summary = Scores([], normalize).summary()
     assert (summary["wer"], summary["wer_interval"], summary["loss"], summary["examples"]) == (None, None, None, 0)
+
+
+def test_without_a_language_the_references_script_tells_whether_spaces_count():
+    pairs = [Pair("mi fa", "mifa", "", "transcribe"), Pair("你好 世界", "你好世界", "", "transcribe")]
+    assert list(map(Scores(pairs, normalize).of_one, range(2))) == [(2, 2), (0, 4)]

@@ -169,7 +169,14 @@ def test_lora_and_label_serve_a_ctc_model_too(cli, command, encoder, tones, tmp_
     before, after = (safetensors.numpy.load_file(model / "model.safetensors") for model in (encoder, export))
     changed = {key.split(".")[-2] for key in before.keys() & after.keys() if (before[key] != after[key]).any()}
     assert changed == {"q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense"}
-    cli("label", *decoding(export, "Labelling.max_wer=None"), "--data", tones / "test.jsonl", "--output", tmp_path / "labels")
+    cli(
+        "label",
+        *decoding(export, "Labelling.max_wer=None"),
+        "--data",
+        tones / "test.jsonl",
+        "--output",
+        tmp_path / "labels",
+    )
     labelled, scored = map(
         corpus.read_lines,
         (tmp_path / "labels" / "manifest.jsonl", tmp_path / "run" / "predictions" / "2" / "predictions.jsonl"),

@@ -52,6 +52,13 @@ def test_all_sets_are_scored_from_step_0_and_the_mean_of_the_validation_sets_ran
     assert runs.flat(after.scores) == pytest.approx(runs.flat(during), rel=1e-5)
     assert [line["dialect"] for line in after.predictions[:2]] == ["north", "7"]
 
+    # A finished run that is given other settings must not publish the old scores under them.
+    train("Evaluation.metric='loss'", "Evaluation.normalizer='basic'")
+    again = json.loads((tmp_path / "test_results.json").read_text())["held_out"]
+    assert (during["method"]["normalizer"], again["method"]["normalizer"]) == ("default", "basic")
+    assert "dialect" not in again["groups"]
+    assert len(list(tmp_path.glob("set_aside/*-predictions-4"))) == 1
+
 
 def test_a_run_out_of_patience_exports_and_tests_its_best_step_and_stays_stopped(train, cli, tmp_path):
     # No error rate gains a thousand points, so only the first evaluation counts as a gain.

@@ -11,6 +11,7 @@ import numpy as np
 
 from spmd_asr import settings
 from spmd_asr.decoding.recognizer import Ending, Listening, Phrase, Recording, Window
+from spmd_asr.decoding.repetition import repeats_itself
 from spmd_asr.errors import InputError
 from spmd_asr.families.whisper.objective import WhisperObjective
 from spmd_asr.families.whisper.rows import WhisperRows
@@ -138,7 +139,7 @@ class WhisperRecognizer:
                 result = yield window._replace(details=window.details._replace(temperature=temperature))
             attempts.append(attempt := self._attempt(result, temperature))
             unsure = attempt.log_prob < decoding.min_log_prob
-            if unsure and result["no_speech"] > decoding.no_speech_chance:
+            if unsure and result["no_speech"] > decoding.no_speech_threshold:
                 return None
             if not (unsure or attempt.repeats):
                 return attempt
@@ -146,8 +147,7 @@ class WhisperRecognizer:
 
     def _attempt(self, result: Row, temperature: float) -> _Attempt:
         tokens = list(itertools.takewhile(self._vocabulary.end.__ne__, result["tokens"].tolist()))
-        text = self._vocabulary.decode(tokens).encode()
-        repeats = len(text) > self._decoding.max_compression_ratio * len(zlib.compress(text))
+        repeats = repeats_itself(self._vocabulary.decode(tokens), self._decoding.max_compression_ratio)
         log_prob = float(result["log_prob"]) / (len(tokens) + 1)
         return _Attempt(tokens, log_prob if math.isfinite(log_prob) else -math.inf, temperature, repeats)
 
