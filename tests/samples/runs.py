@@ -41,6 +41,8 @@ def saved(workdir):
 
 def flat(results, prefix=""):
     """Nested results as one dict of numbers, which pytest.approx can compare."""
+    if isinstance(results, str):
+        return {f"{prefix}={results}": 0}
     if not isinstance(results, dict | list):
         return {prefix: results}
     items = results.items() if isinstance(results, dict) else enumerate(results)
