@@ -28,7 +28,7 @@ def run(*arguments):
 def test_beams_timestamps_and_detection_agree_on_a_clip_beside_a_long_recording(shared_data):
     clip = corpus.rows_of(shared_data / "librispeech" / "all.jsonl")[50]["audio"]
     german, long = shared_data / "fleurs" / "fleurs-de-000.ogg", shared_data / "long" / "121-121726.flac"
-    options = ["--format", "json", "--beams", 2, "--batch-size", 2, "--gin_param", "Evaluation.max_new_tokens=128"]
+    options = ["--format", "json", "--beams", 2, "--batch-size", 2, "--gin_param", "Decoding.fallback=False"]
     ours, other, whole = map(json.loads, run("transcribe", "--model", TINY, clip, german, long, *options).splitlines())
     assert [one["language"] for one in (ours, other, whole)] == ["en", "de", "en"]
 
