@@ -3,7 +3,6 @@
 import argparse
 import logging
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 def convert_command(arguments: argparse.Namespace) -> None:
     conversion = _convert(arguments.old)
     if arguments.output is None:
-        sys.stdout.buffer.write(conversion.gin().encode())  # gin files are UTF-8 in any locale
+        print(conversion.gin(), end="")
     else:
         _write_new(Path(arguments.output).expanduser(), conversion.gin())
     for name, cure in conversion.lost.items():

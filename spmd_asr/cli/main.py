@@ -1,5 +1,6 @@
 """The entry point of `spmd-asr`."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     set_up_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # transcripts, JSON and gin are UTF-8 in any locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         arguments = make_parser().parse_args(argv)
         # JAX takes seconds to import, and neither --help nor `convert` should wait for it.
