@@ -36,10 +36,10 @@ def read_architecture(kind: type[A], files: ModelFiles, model: settings.Model, c
 
 
 def choose_execution(
-    model: settings.Model, device: jax.Device, depths: Sequence[int], attention_dropout: float, *, small: bool
+    model: settings.Model, device: jax.Device, depths: Sequence[int], attention_dropout: float, usual_remat: str
 ) -> Execution:
-    """`depths` are the sizes of the attention heads. A `small` model needs no rematerialisation."""
-    remat = model.remat if model.remat != "auto" else "none" if small else "attention"
+    """`depths` are the sizes of the attention heads."""
+    remat = model.remat if model.remat != "auto" else usual_remat
     dtype = model.dtype if model.dtype != "auto" else "bfloat16" if hardware.has_bfloat16(device) else "float32"
     kernel = choose_kernel(model.attention, device, dtype, depths, attention_dropout)
     return Execution(dtype, remat, model.scan_layers, kernel)

@@ -42,7 +42,7 @@ class Model(Group):
     remat: Literal["auto", "none", "matmuls", "attention", "full"] = "auto"
     """What a layer keeps for the backward pass: everything (`none`), the results of projections and attention
     (`matmuls`), those of attention alone (`attention`), or only its input (`full`). `auto` is `none` up to
-    the size of whisper-base or wav2vec2-base, and `attention` above."""
+    whisper-base's size, `matmuls` up to wav2vec2-base's for a CTC model, and `attention` above those."""
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
     """The attention kernel. `auto` is `splash` on TPUs and `cudnn` on NVIDIA GPUs; elsewhere, and with a warning where
     those cannot serve, it is `xla`. A kernel that is named here and cannot serve is refused."""

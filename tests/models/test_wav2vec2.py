@@ -112,7 +112,7 @@ def without_key_biases(gradients):
 
 def test_meshes_remat_unrolling_and_accumulation_leave_the_update_as_it_is(mms):
     options = {"ctc": WHOLE | {"mask_feature_prob": 0.3}, "targets": {"language": "en"}, "encoder_layerdrop": 0.3}
-    families = family_of(mms, **options), family_of(mms, **options, remat="full", scan_layers=False)
+    families = family_of(mms, **options, remat="none"), family_of(mms, **options, remat="full", scan_layers=False)
     tallies = {name: np.ones(8, np.int32) for name in ("audio_seconds", "clips", "unreadable")}
     rows, results = batch_of(families[0], CLIPS * 2, 12_800) | tallies, []
     for stepper in (Stepper(families[0]), Stepper(families[1], (2, 2, 2), micro_batches=2)):

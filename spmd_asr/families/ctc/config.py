@@ -13,7 +13,7 @@ from spmd_asr.models.stack import Execution
 from spmd_asr.models.wav2vec2.architecture import SAMPLE_RATE, Architecture
 from spmd_asr.models.wav2vec2.weights import in_adapter
 
-_LARGEST_WITHOUT_REMAT = 12 * 768  # layers times width, of wav2vec2-base
+_LARGEST_SMALL = 12 * 768  # layers times width, of wav2vec2-base
 
 
 def architecture(files: ModelFiles, model: settings.Model, ctc: settings.Ctc, vocab_size: int | None) -> Architecture:
@@ -30,9 +30,10 @@ def architecture(files: ModelFiles, model: settings.Model, ctc: settings.Ctc, vo
 
 
 def execution(arch: Architecture, model: settings.Model, device: jax.Device) -> Execution:
-    small = arch.num_hidden_layers * arch.hidden_size <= _LARGEST_WITHOUT_REMAT
+    """Even a small model recomputes its dropout and activations, which cost less to redo than to keep."""
+    small = arch.num_hidden_layers * arch.hidden_size <= _LARGEST_SMALL
     depths = [arch.hidden_size // arch.num_attention_heads]
-    return choose_execution(model, device, depths, arch.attention_dropout, small=small)
+    return choose_execution(model, device, depths, arch.attention_dropout, "matmuls" if small else "attention")
 
 
 def trainable(model: settings.Model, ctc: settings.Ctc) -> Callable[[str], bool]:

@@ -33,7 +33,7 @@ def architecture(files: ModelFiles, model: settings.Model) -> Architecture:
 def execution(arch: Architecture, model: settings.Model, device: jax.Device) -> Execution:
     small = arch.encoder_layers * arch.d_model <= _LARGEST_WITHOUT_REMAT
     depths = [arch.d_model // heads for heads in arch.axis_sizes["heads"]]
-    return choose_execution(model, device, depths, arch.attention_dropout, small=small)
+    return choose_execution(model, device, depths, arch.attention_dropout, "none" if small else "attention")
 
 
 def trainable(model: settings.Model) -> Callable[[str], bool]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from spmd_asr.models.layers import ACTIVATIONS, HIDDEN, Convolution, Initializer, LayerNorm, parameter
+from spmd_asr.models.platform import on_cpu
 from spmd_asr.models.stack import Execution
 from spmd_asr.models.wav2vec2.architecture import Architecture
 from spmd_asr.partitioning import constrain
@@ -65,6 +66,12 @@ class FeatureEncoder(nnx.Module):
 
     def __call__(self, audio: jax.Array, samples: jax.Array) -> jax.Array:
         """[batch, samples] to [batch, frames, channels]."""
+        if on_cpu() and jax.sharding.get_abstract_mesh().size <= 1:
+            # The first layer makes over 6 MB of each second, and a CPU gains nothing from holding all rows of that.
+            return jax.lax.map(lambda row: self._convolve(*row)[0], (audio[:, None], samples[:, None]))
+        return self._convolve(audio, samples)
+
+    def _convolve(self, audio: jax.Array, samples: jax.Array) -> jax.Array:
         x, apply = audio[..., None].astype(self.execution.dtype), FeatureLayer.__call__
         for layer in self.conv_layers:
             x = (apply if self.execution.remat == "none" else jax.checkpoint(apply))(layer, x, samples)
@@ -94,10 +101,13 @@ def _grouped_convolution(x: jax.Array, kernel: jax.Array, groups: int) -> jax.Ar
     the blocks its output. All taps side by side would take 128 times the memory of `x`."""
     (batch, length, width), (taps, depth, _) = x.shape, kernel.shape
     inner = math.gcd(taps, _MOST_TAPS_AT_ONCE)
-    padded = jnp.pad(x, ((0, 0), (taps // 2, (taps - 1) // 2), (0, 0))).reshape(batch, -1, groups, depth)
-    by_group, starts = padded.transpose(2, 0, 1, 3), length + taps - inner
+    padded = jnp.pad(x, ((0, 0), (inner - 1, inner - 1), (0, 0))).reshape(batch, -1, groups, depth)
+    by_group, starts = padded.transpose(2, 0, 1, 3), length + inner - 1
     windows = jnp.concatenate([by_group[:, :, tap : tap + starts] for tap in range(inner)], axis=-1)
     blocks = jnp.einsum("gbli,uigo->gbluo", windows, kernel.reshape(-1, inner * depth, groups, depth))
+    # Windows further out would hold only padding. A negative width, for a short kernel, cuts.
+    margins = (taps // 2 - inner + 1, (taps - 1) // 2 - inner + 1, 0)
+    blocks = jax.lax.pad(blocks, jnp.zeros((), x.dtype), [margins if axis == 2 else (0, 0, 0) for axis in range(5)])
     parts = [blocks[:, :, first : first + length, first // inner] for first in range(0, taps, inner)]
     total = functools.reduce(jnp.add, (part.astype(jnp.float32) for part in parts))
     return total.astype(x.dtype).transpose(1, 2, 0, 3).reshape(batch, length, width)
