@@ -15,6 +15,7 @@ from spmd_asr.families.whisper.transcripts import spoken_text
 from spmd_asr.input_pipeline import byte_ranges
 from spmd_asr.input_pipeline.index import Index
 from spmd_asr.inspection.characters import Inventory
+from spmd_asr.inspection.plain_rows import NO_LANGUAGE
 
 NO_KEY = 0
 _COLUMNS = ["dropped", "audio", "part", "channel", "offset", "text", "speaker", "language", "task"]
@@ -47,7 +48,8 @@ def survey(index: Index) -> Survey:
         found.text_lengths[rows] = list(map(len, texts))
         found.inventory.add(texts, index.kept[rows])
         for counts, name in ((found.languages, "language"), (found.tasks, "task")):
-            counts.update({pair["values"]: pair["counts"] for pair in batch[name].value_counts().to_pylist()})
+            for pair in batch[name].value_counts().to_pylist():
+                counts[pair["values"] or NO_LANGUAGE] += pair["counts"]
     return found
 
 

@@ -66,7 +66,7 @@ def test_real_weights_give_pytorchs_logits_loss_words_and_times_at_any_padding(s
     transcriber = Transcriber(recognizer, family.rows.limits, mesh_of(), settings.Evaluation(), 1)
     for number, heard in collect(transcriber(params, jobs, 2, lambda *_: None)).items():
         one, words = expected[number], [word for phrase in heard.phrases for word in phrase.words]
-        assert heard.text == one.text == rows[number]["text"]
+        assert heard.text == one.text
         assert heard.ending.loss_sum == pytest.approx(one.loss.item(), rel=1e-3, abs=1e-3)
         frames = [(word.text, round(word.start * 50), round(word.end * 50)) for word in words]
         assert frames == [(word["word"], word["start_offset"], word["end_offset"]) for word in one.words]

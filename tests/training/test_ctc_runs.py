@@ -193,6 +193,7 @@ def test_inspect_tells_the_batches_and_drops_without_a_device(cli, tones, tmp_pa
     figures = json.loads(result.out)
     assert "lacks 'ø'" in result.err
     assert (figures["examples"], list(figures["dropped"].values())) == (96, [1, 1])
+    assert figures["languages"] == {"unknown": 96}
     padding = figures["sets"][0]["padding"]
     assert (padding["batches"], padding["packed"]["audio"]) == (["1 x 0.3 s", "1 x 0.6 s", "1 x 0.9 s"], 0)
     assert "1 x 0.9 s" in cli(*arguments).out
