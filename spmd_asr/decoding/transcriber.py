@@ -62,9 +62,13 @@ class Transcriber:
         """`on_progress` gets the whole seconds of audio done and in all, after each batch."""
         local, rate = partitioning.local_rows(self._mesh, rows), self._limits.sample_rate
         total, done = sum(job.recording.samples for job in jobs), 0
+
+        def lane_of(numbers: Sequence[int], reader: Executor | None) -> _Lane:
+            return _Lane(_Session(n, jobs[n], self._recognizer, reader, rate) for n in numbers)
+
         with ThreadPoolExecutor(self._threads) as pool:
             lanes = [
-                _Lane(_Session(n, jobs[n], self._recognizer, pool if row in local else None, rate) for n in numbers)
+                lane_of(numbers, pool if row in local else None)
                 for row, numbers in enumerate(_share_out(jobs, rows, self._limits.max_samples))
             ]
             while busy := [(row, lane) for row, lane in enumerate(lanes) if lane.current]:
