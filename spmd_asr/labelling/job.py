@@ -59,7 +59,7 @@ def label(settings: Settings, output: Location) -> dict[str, Any] | None:
             indexer = Indexer(settings, model.family.rows, output / "index", recheck=not parts.spans())
             index = indexer.load(corpus, training=False, cuts=True)
             params = stack.enter_context(model.params())
-        description = _describe(model.settings, index, params)
+        description = _describe(model, index, params)
         cluster.on_leader(lambda: parts.claim(description))
         cluster.on_leader(indexer.save)
         # Recordings of about one length share a part, so that its lanes end together.
@@ -86,15 +86,16 @@ def _open_corpus(settings: Settings) -> Corpus:
     return open_corpus(source, ["train"], own_columns=True)
 
 
-def _describe(settings: Settings, index: Index, params: Params) -> dict[str, Any]:
+def _describe(model: LoadedModel, index: Index, params: Params) -> dict[str, Any]:
     """All that decides the hypotheses. Without texts, the index's fingerprint holds little but durations."""
-    names = hashlib.sha256()
+    settings, names = model.settings, hashlib.sha256()
     for part in index.table.select(["id", "audio", "part"]).to_batches():
         names.update(without_keys(ascii(part.to_pydict())).encode())
     return {
         "the model's weights": digest(params)[:16],
         "the rows' ids and audio paths": names.hexdigest()[:16],
         "the data, with its languages and tasks": f"{len(index)} rows with fingerprint {index.summary.fingerprint}",
+        "the samples in a window": model.family.rows.limits.max_samples,  # they decide the order of the rows too
         "Evaluation.max_new_tokens": settings.evaluation.max_new_tokens,
         **{f"Decoding.{name}": value for name, value in vars(settings.decoding).items()},
     }

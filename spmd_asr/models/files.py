@@ -40,6 +40,7 @@ class ModelFiles:
 
     name: str
     paths: Mapping[str, Path]
+    own: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # before settings took any from elsewhere
 
     def json(self, file: str) -> dict[str, Any]:
         """A JSON file's content; empty if the model has no such file."""
@@ -68,7 +69,7 @@ def sample_digest(path: Path) -> str:
 def find_files(model: settings.Model) -> ModelFiles:
     """The files of `model.name`, and those that settings take from elsewhere."""
     name = settings.required(model.name, "--model", "Model.name")
-    paths = _present(_fetch(name, _SMALL_FILES, model.revision, model.cache_dir), _SMALL_FILES)
+    paths = own = _present(_fetch(name, _SMALL_FILES, model.revision, model.cache_dir), _SMALL_FILES)
     for source, files in (
         (model.config, (CONFIG,)),
         (model.tokenizer, TOKENIZER_FILES),
@@ -85,7 +86,7 @@ def find_files(model: settings.Model) -> ModelFiles:
         paths = {file: path for file, path in paths.items() if file not in files} | found
     if CONFIG not in paths:
         raise InputError(f"{name} has no {CONFIG}. Give a Hub name, a model folder or a workdir as --model.")
-    return ModelFiles(name, paths)
+    return ModelFiles(name, paths, own)
 
 
 def find_weights(model: settings.Model) -> list[Path]:

@@ -76,7 +76,8 @@ class Evaluator:
         chosen = {
             name: getattr(evaluation, name) for name in ("normalizer", "max_new_tokens", "group_by", "resample_by")
         }
-        method = {"data": fingerprint, **chosen, **_changed(self._settings.decoding)}
+        window = self._family.rows.limits.max_samples / self._family.rows.limits.sample_rate
+        method = {"data": fingerprint, "window_seconds": window, **chosen, **_changed(self._settings.decoding)}
         return dict(json.loads(json.dumps({name: value for name, value in method.items() if value is not None})))
 
     def stored(self, folder: Location) -> list[Outcome]:
@@ -97,7 +98,9 @@ class Evaluator:
         known = [value for value in values if value is not None]
         if not known or len(known) < len(values):
             return None
-        return Score(step, self._metric, statistics.fmean(known), self._basis)
+        counts = ([metrics.get(f"eval/{one.name}/{key}") for key in ("words", "deletions")] for one in self._ranked)
+        blank = self._metric != "loss" and all(words and words == deleted for words, deleted in counts)
+        return Score(step, self._metric, statistics.fmean(known), self._basis, blank)
 
     def _ranked_sets(self) -> list[ScoredSet]:
         evaluation, sets = self._settings.evaluation, {one.name: one for one in self.sets if one.role == "eval"}

@@ -1,5 +1,6 @@
 """Which checkpoint is best. Scores are kept beside the checkpoints, so that saving need not wait for them."""
 
+import itertools
 import json
 import logging
 import math
@@ -20,6 +21,7 @@ class Score(NamedTuple):
     metric: str
     value: float
     basis: str  # the data, normaliser and decoding
+    blank: bool = False  # the model wrote nothing, as a new CTC head does at first
 
     @property
     def cost(self) -> float:
@@ -54,7 +56,7 @@ class Ranking:
             self._write([score for score in self._scores if score.step <= step])
 
     def best(self) -> Score | None:
-        """By the latest evaluation's measure. Of equal scores, the earliest."""
+        """By the latest evaluation's measure. Of equal scores, the earliest, or of blank ones the latest."""
         return self._best_like(self._scores[-1]) if self._scores else None
 
     def protected_steps(self) -> set[int]:
@@ -65,13 +67,13 @@ class Ranking:
     def evaluations_without_gain(self, min_improvement: float) -> int:
         """How many of the latest did not beat the last score that was a gain by more than `min_improvement`."""
         to_beat, count = math.inf, 0
-        for score in self._scores:
-            if score.comparable_to(self._scores[-1]):
-                to_beat, count = (score.cost, 0) if score.cost < to_beat - min_improvement else (to_beat, count + 1)
+        comparable = (score for score in self._scores if score.comparable_to(self._scores[-1]))
+        for score in itertools.dropwhile(lambda score: score.blank, comparable):
+            to_beat, count = (score.cost, 0) if score.cost < to_beat - min_improvement else (to_beat, count + 1)
         return count
 
     def _best_like(self, other: Score) -> Score:
-        return min(filter(other.comparable_to, self._scores), key=lambda score: score.cost)
+        return min(filter(other.comparable_to, self._scores), key=lambda s: (s.cost, -s.step if s.blank else 0))
 
     def _write(self, scores: list[Score]) -> None:
         self._scores = scores

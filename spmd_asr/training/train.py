@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -97,6 +98,9 @@ def _record(setup: Setup, step: int, render_config: Callable[[Settings], str]) -
         defaults = (used[0] if len(used) == 1 else None for used in (contents.languages, contents.tasks))
         family.write_configs(Path(folder), *defaults)
         record_card(Path(folder), setup)
+        # An attempt that never saved may have had another model.
+        for name in set(storage.names_in(workdir.model_files)).difference(os.listdir(folder)) if not step else ():
+            (workdir.model_files / name).unlink()
         storage.copy_files(Path(folder), workdir.model_files)
     setup.indexer.save()
     summary.log_summary(family, setup.mesh, contents, settings.run, settings.optimizer)

@@ -130,6 +130,31 @@ def test_a_new_head_takes_its_vocabulary_from_the_data_or_a_tokenizer(model, enc
         family_of(encoder)
 
 
+def test_a_tokenizer_never_relabels_a_trained_head_or_hides_an_adapter(model, mms, tmp_path):
+    assert not family_of(model, texts=["x"], tokenizer=str(model)).head.new
+    (tmp_path / "vocab.json").write_text(json.dumps(ADAPTERS["swh"]))
+    assert family_of(model, texts=["x"], tokenizer=str(tmp_path)).head.new
+    heads = [
+        family_of(mms, {"language": code}, texts=["x"], tokenizer=str(tmp_path)).head for code in ("sw", "sv", "tw")
+    ]
+    assert [(head.new, head.adapter_file and head.adapter_file.name) for head in heads] == [
+        (False, "adapter.swh.safetensors"),
+        (True, "adapter.swe.safetensors"),
+        (True, None),
+    ]
+    assert all(head.vocabulary.ids == ADAPTERS["swh"] for head in heads)
+
+
+def test_the_joiners_that_persian_is_spelt_with_are_taught(encoder):
+    assert spelt(family_of(encoder, texts=["می\u200cخواهم"]), "می\u200cخواهم") == "می\u200cخواهم"
+
+
+def test_the_rules_for_rows_are_the_same_when_a_run_on_the_default_adapter_resumes(mms, tmp_path):
+    family = family_of(mms, texts=["a"])
+    family.write_configs(tmp_path, None, None)
+    assert family_of(tmp_path).rows.fingerprint == family.rows.fingerprint
+
+
 def test_a_config_alone_trains_from_scratch_with_its_convolutions(encoder):
     family = family_of(encoder, texts=["abc"], from_scratch=True)
     assert all(spec.trainable for spec in family.parameters.values())
@@ -152,6 +177,7 @@ def test_the_language_picks_an_adapter_with_its_head_and_vocabulary(mms, languag
     [
         ({"language": "sr"}, {}, "several adapters"),
         ({"language": "tw"}, {}, "no adapter 'twi'"),
+        ({"language": "Luganda"}, {}, "ISO 639 code"),
         ({}, {"adapter": "a/b"}, "cannot name"),
     ],
 )

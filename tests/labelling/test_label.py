@@ -14,7 +14,7 @@ from spmd_asr.input_pipeline.utterance import Utterance
 from spmd_asr.labelling.job import plan_parts
 from spmd_asr.labelling.judge import Judge
 from spmd_asr.labelling.parts import Span
-from tests.samples import corpus, runs
+from tests.samples import corpus, runs, small_wav2vec2
 from tests.samples.hosts import Hosts
 from tests.samples.small_whisper import family_of
 
@@ -178,3 +178,9 @@ def test_a_long_recording_without_text_is_judged_a_window_at_a_time(small_model,
 def test_parts_fill_their_batches_and_only_the_gaps():
     planned = plan_parts(np.array([50] * 3 + [1] * 12), [Span(8, 10)], rows=2, batches=2)
     assert [span[:2] for span in planned] == [(0, 2), (2, 4), (4, 8), (10, 14), (14, 15)]
+
+
+def test_another_window_is_refused_since_it_orders_the_rows_otherwise(cli, command, tones, tmp_path):
+    arguments = [*command(tones / "test.jsonl", tmp_path / "out"), "--model", small_wav2vec2.write(tmp_path / "model")]
+    cli(*arguments)
+    assert "samples in a window" in cli(*arguments, "--gin_param", "Ctc.window_seconds=20", status=2).err

@@ -214,3 +214,11 @@ def test_a_stream_needs_a_vocabulary_and_trains_the_step_that_plan_compiles(cli,
     chosen = load_settings([str(tmp_path / "run" / "config.gin")], [], {"Model.name": str(tmp_path / "run" / "export")})
     (trained,) = (tmp_path / "programs").glob("*train_step*")
     assert trained.read_text() == Trial(find_files(chosen.model), chosen, jax.devices()).lower().as_text()
+
+
+def test_an_attempt_with_another_model_that_never_saved_leaves_nothing_in_the_export(cli, command, run, tmp_path):
+    (tmp_path / "model_files").mkdir()
+    (tmp_path / "model_files" / "special_tokens_map.json").write_text('{"pad_token": "<|endoftext|>"}')
+    shutil.copy(run / "config.gin", tmp_path)
+    cli(*command(tmp_path, *MESH, "--steps", 1, "Evaluation.at_start=False"))
+    assert runs.contents(tmp_path / "export").keys() == runs.contents(run / "export").keys()

@@ -121,7 +121,7 @@ ocp.StandardCheckpointHandler.restore = failing
 times = iter([False, host == 1])
 calendar.Calendar.saves_after = lambda self, seconds: next(times, False)
 """
-    spanning = command(unfinished, "--mesh", "tensor=4", "--save-every", 100)
+    spanning = command(unfinished, "--mesh", "tensor=4", "--save-every", 100, "Tracking.worst_utterances=0")
     hosts = run_hosts(spanning, spanning, prelude=prelude + NOTE_READS)
     assert "Falling back to step 20" in hosts.output(0)
     assert "On host 1: cannot read its params" in hosts.output(0)

@@ -86,6 +86,14 @@ def test_bleu_ranks_upwards_and_a_gain_renews_patience(tmp_path):
     assert (waited, ranking.best().step) == ([0, 1, 2, 0, 1], 5)
 
 
+def test_patience_starts_with_the_first_word_and_the_latest_blank_step_is_the_best_of_those(tmp_path):
+    ranking, seen = Ranking(tmp_path / "ranking.json"), []
+    for step, value in enumerate([100, 100, 100, 90, 100], start=1):
+        ranking.add(Score(step, "wer", value, "", blank=value == 100))
+        seen.append((ranking.evaluations_without_gain(0), ranking.best().step))
+    assert seen == [(0, 1), (0, 2), (0, 3), (0, 4), (1, 4)]
+
+
 @pytest.mark.parametrize(
     ("binding", "expected"),
     [

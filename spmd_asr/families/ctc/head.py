@@ -42,21 +42,26 @@ def choose_head(
     transcripts: ReadTranscripts | None,
 ) -> Head:
     """Only a run that is just starting, and so has `transcripts`, makes a new head."""
-    by_adapter, default = _vocabularies(files)
+    # Only the model's own vocabularies tell which adapters it has, and what its heads write.
+    replaced = bool(model.tokenizer and transcripts and VOCABULARY in files.own)
+    by_adapter, default = _vocabularies(dataclasses.replace(files, paths=files.own) if replaced else files)
     asked = _adapter(files, model, targets, ctc, by_adapter)
     # A fine-tuned model has one adapter, which serves whatever language it is given.
     if transcripts is None and len(by_adapter) == 1 and not (ctc.adapter and default):
         asked = default or asked
     adapter = asked or default
-    ids = by_adapter.get(adapter) or by_adapter.get(None) or by_adapter.get(UNNAMED)
+    ids = _ids_of(by_adapter, adapter)
+    given = _given_ids(files, adapter) if model.tokenizer and transcripts else None
     file = _adapter_file(files, model, adapter, default) if adapter and adapter in by_adapter else None
     head: dict[str, Any] = {"adapter": adapter, "adapter_file": file, "unasked": not asked and len(by_adapter) > 1}
-    if ids and _has_head(files, model) and not (ctc.new_head and transcripts):
+    if ids and _has_head(files, model) and not (ctc.new_head and transcripts) and given in (None, ids):
         return Head(Vocabulary.read(files, ids), weights.head_size(file) if file else None, **head)
     if transcripts is None:
         raise _no_head(files, adapter, by_adapter)
     texts = (prepared(text, targets, ctc) for text in transcripts())
-    vocabulary = Vocabulary.read(files, ids) if ids and model.tokenizer else Vocabulary.of_texts(texts, ctc)
+    vocabulary = Vocabulary.read(files, given) if given else Vocabulary.of_texts(texts, ctc)
+    if len(by_adapter) > 1 and adapter not in by_adapter:
+        log.warning("%s has no adapter %r, so that of %r is the start of a new one.", files.name, adapter, default)
     if (delimiter := vocabulary.tokens["word_delimiter_token"]) != "|":
         log.warning(
             "Transformers 5 loads every tokenizer with the delimiter '|', so it will write %r for a space.", delimiter
@@ -76,6 +81,20 @@ def _vocabularies(files: ModelFiles) -> tuple[dict[str | None, Any], str | None]
     if not content or not all(isinstance(ids, dict) for ids in content.values()):
         return {None: content} if content else {}, None
     return content, files.json(TOKENIZER_CONFIG).get("target_lang") or next(iter(content))
+
+
+def _ids_of(by_adapter: dict[str | None, Any], adapter: str | None) -> Any:
+    return by_adapter.get(adapter) or by_adapter.get(None) or by_adapter.get(UNNAMED)
+
+
+def _given_ids(files: ModelFiles, adapter: str | None) -> Any:
+    by_adapter, _ = _vocabularies(files)
+    ids = next(iter(by_adapter.values())) if len(by_adapter) == 1 else by_adapter.get(adapter)
+    if not ids:
+        raise InputError(
+            f"Model.tokenizer has no vocabulary for {adapter or 'this model'}. Name one that has, or none."
+        )
+    return ids
 
 
 def _has_head(files: ModelFiles, model: settings.Model) -> bool:
@@ -116,6 +135,11 @@ def _adapter_for(language: str, known: list[str]) -> str:
     matching = matching or [name for name in known if adapter_language(name) == language_code(language)]
     if len(matching) > 1:
         raise InputError(f"The model has several adapters for {language!r}. Set Ctc.adapter to one of {matching}.")
+    if not matching and not re.fullmatch("[a-z]{3}", three_letters):
+        raise InputError(
+            f"The language {language!r} is not known by that name. Give its ISO 639 code as --language, such as lug "
+            "for Luganda, or name an adapter in Ctc.adapter."
+        )
     return matching[0] if matching else three_letters
 
 

@@ -44,7 +44,7 @@ class CtcRows:
         self.limits = RowLimits(SAMPLE_RATE, window, (arch.frames(window),), shared_tokens=0, durations=durations)
         rules = [getattr(targets, name) for name in _MEASURED_BY.split()]
         letters = sorted(head.vocabulary.characters.items()), head.vocabulary.unknown, ctc.ignored_characters
-        described = repr((letters, rules, head.adapter, head.unasked, window, durations[:2]))
+        described = repr((letters, rules, head.adapter, window, durations[:2]))
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
 
     def measure(self, utterances: Sequence[Utterance], *, training: bool = True) -> list[Measure]:

@@ -11,6 +11,7 @@ from spmd_asr.models.files import ModelFiles
 
 VOCABULARY = "vocab.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Sinhala and Malayalam
 _USUAL_TOKENS = {
     "pad_token": "<pad>",
     "unk_token": "<unk>",
@@ -53,7 +54,7 @@ class Vocabulary:
         for text in texts:
             characters.update(text)
         special = [ctc.blank_token, ctc.unknown_token, ctc.word_delimiter]
-        letters = sorted(filter(str.isprintable, characters - {" ", *special}))
+        letters = sorted(one for one in characters - {" ", *special} if one.isprintable() or one in _JOINERS)
         if not letters:
             raise InputError("The training data has no text to build a vocabulary from. Give it transcripts.")
         roles = dict(zip(("pad_token", "unk_token", "word_delimiter_token"), special, strict=True))
