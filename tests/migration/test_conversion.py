@@ -50,7 +50,7 @@ def settings_of(cli, folder, *old):
 
 def rows_of_page():
     """The text beside each flag, in the tables that come before those for other scripts."""
-    own = PAGE.read_text("utf-8").partition("## From Scenic")[0]
+    own = PAGE.read_text("utf-8").partition("## From ")[0]
     rows = re.findall(r"^\| (`[a-z].*?) \| (.*) \|$", own, re.MULTILINE)
     return {flag: text for flags, text in rows for flag in re.findall(r"`(\w+)`", flags)}
 

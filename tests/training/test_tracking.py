@@ -190,7 +190,7 @@ def test_another_report_is_not_written_over(cli, command, small_model, tones, tm
     (tmp_path / "report.html").write_text("from inspect")
     assert "would replace" in cli(*command(tmp_path), status=2).err
     options = ["--model", small_model, "--data", tones / "test.jsonl", "--output", tmp_path]
-    assert "not from an evaluation" in cli("evaluate", *options, status=2).err
+    assert "not from a finished evaluation" in cli("evaluate", *options, status=2).err
 
 
 def test_evaluate_writes_a_report_without_curves(cli, finished, tones, tmp_path):
