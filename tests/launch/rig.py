@@ -46,6 +46,8 @@ def python_fake(name):
 class Launched:
     def __init__(self, command, log, **options):
         self.log = log
+        # A suite that was started in the background inherits an ignored SIGINT, which no shell script can trap.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         with log.open("w") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
 

@@ -23,14 +23,14 @@ def sets(tones, tmp_path_factory):
 
 @pytest.fixture
 def train(small_model, tones, sets, tmp_path):
-    def run(*bindings, steps=4):
+    def run(*bindings, steps=4, rate=1e-3):
         return spmd_asr.train(
             small_model,
             tones / "train.jsonl",
             tmp_path,
             eval_data=[sets / "a" / "dev.jsonl", sets / "b" / "dev.jsonl"],
             test_data={"path": sets / "test.jsonl", "name": "held_out"},
-            **{"language": "en", "steps": steps, "batch_size": 8, "learning_rate": 1e-3},
+            **{"language": "en", "steps": steps, "batch_size": 8, "learning_rate": rate},
             gin_params=[*BINDINGS, *bindings],
         )
 
@@ -61,11 +61,12 @@ def test_all_sets_are_scored_from_step_0_and_the_mean_of_the_validation_sets_ran
 
 
 def test_a_run_out_of_patience_exports_and_tests_its_best_step_and_stays_stopped(train, cli, tmp_path):
+    # At this rate the random model keeps writing something, so patience runs.
     # No error rate gains a thousand points, so only the first evaluation counts as a gain.
     bindings = ["Evaluation.min_improvement=1000", "Evaluation.test_at='end'"]
     bindings += ["Evaluation.metric_set='b-dev'", "Checkpoints.keep=1"]
     for _ in range(2):
-        result = train(*bindings, "Evaluation.patience=2", steps=20)
+        result = train(*bindings, "Evaluation.patience=2", steps=20, rate=1e-6)
         assert result.metrics[-1]["step"] == 6
     rates = runs.column(tmp_path, "eval/b-dev/wer")[1:]
     assert result.step == 2 + 2 * rates.index(min(rates)) < 6
@@ -75,7 +76,7 @@ def test_a_run_out_of_patience_exports_and_tests_its_best_step_and_stays_stopped
     written = corpus.read_lines(tmp_path / "predictions" / str(result.step) / "predictions.jsonl")
     assert [line["set"] for line in written] == ["a-dev"] * 11 + ["b-dev"] * 4 + ["held_out"] * 7
 
-    assert train(*bindings, "Evaluation.patience=3", steps=20).metrics[-1]["step"] == 8
+    assert train(*bindings, "Evaluation.patience=3", steps=20, rate=1e-6).metrics[-1]["step"] == 8
 
 
 def test_bleu_ranks_upwards_and_a_gain_renews_patience(tmp_path):
