@@ -47,7 +47,8 @@ class Launched:
     def __init__(self, command, log, **options):
         self.log = log
         # A suite that was started in the background inherits an ignored SIGINT, which no shell script can trap.
-        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # A handled one is reset for the child.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with log.open("w") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
 
