@@ -57,7 +57,7 @@ class Examiner:
 
     def __init__(self, rows: RowFormat, data: settings.Data, *, training: bool, cuts: bool = False) -> None:
         self._rows, self._data, self.training, self._cuts = rows, data, training, training or cuts
-        self.max_seconds, window = data.max_seconds, rows.limits.max_samples / rows.limits.sample_rate
+        self.max_seconds, window = data.max_seconds, rows.limits.window_seconds
         self._shortest, self._seconds = (
             (data.min_seconds, min(data.max_seconds or window, window)) if training else (0.0, window)
         )

@@ -66,6 +66,10 @@ class RowLimits:
     join_tokens: int = 0  # tokens that timestamps at the joins add for each clip; 0 if there are none
     durations: Durations | None = None  # None: every row is padded to `max_samples`
 
+    @property
+    def window_seconds(self) -> float:
+        return self.max_samples / self.sample_rate
+
     def bucket_for(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)
 

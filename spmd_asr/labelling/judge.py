@@ -36,7 +36,7 @@ class Judged(NamedTuple):
 class Judge:
     def __init__(self, root: Location, output: Location, settings: Settings, family: Family) -> None:
         self._root, self._output, self._settings, self._family = root, output, settings, family
-        self._window_seconds = family.rows.limits.max_samples / family.rows.limits.sample_rate
+        self._window_seconds = family.rows.limits.window_seconds
         self._normalizer, self._seen_from_output = normalizer_for(family, settings), functools.lru_cache(self._folder)
 
     def __call__(self, utterances: Sequence[Utterance], decoded: Sequence[Decoded]) -> Iterator[Judged]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from spmd_asr import storage
 from spmd_asr.errors import InputError, check_format
 from spmd_asr.storage import Location
+from spmd_asr.training.resume import differences_between
 
 FORMAT_VERSION = 1
 Decoded = dict[str, Any] | None
@@ -39,10 +40,9 @@ class Parts:
         if not self._description.exists():
             storage.write_json(self._description, {"format_version": FORMAT_VERSION, **description})
             return
-        stored, wanted = self._read(self._description, whole=True)[0], json.loads(json.dumps(description))
+        stored = self._read(self._description, whole=True)[0]
         check_format(self._description, stored.pop("format_version"), FORMAT_VERSION)
-        if differing := [key for key, value in stored.items() if wanted.get(key, value) != value]:
-            lines = "".join(f"  {key}: {stored[key]!r} there, {wanted[key]!r} here\n" for key in differing)
+        if lines := "".join(differences_between(stored, dict(description))):
             raise InputError(f"{self._output} was labelled otherwise:\n{lines}Choose another --output.")
         for folder in (self._output, self._folder):
             storage.remove_scratch(folder)

@@ -40,6 +40,11 @@ class Outcome:
         return {f"{self.role}/{self.name}/{key}": value for key, value in numbers.items()}
 
 
+def read_results(folder: Location) -> dict[str, Any]:
+    """By set. Empty if nothing was scored there."""
+    return dict(json.loads((folder / RESULTS).read_bytes())) if (folder / RESULTS).exists() else {}
+
+
 def write_outcomes(folder: Location, outcomes: Sequence[Outcome], *, keep_others: bool = False) -> None:
     """With `keep_others`, the sets that the folder already has stay."""
     results = {outcome.name: outcome.results for outcome in outcomes}
@@ -47,7 +52,7 @@ def write_outcomes(folder: Location, outcomes: Sequence[Outcome], *, keep_others
     if keep_others and (folder / RESULTS).exists():
         earlier = map(json.loads, (folder / PREDICTIONS).read_bytes().splitlines())
         predictions[:0] = [line for line in earlier if line.get("set") not in results]
-        results = json.loads((folder / RESULTS).read_bytes()) | results
+        results = read_results(folder) | results
     storage.write_text(
         folder / PREDICTIONS, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in predictions)
     )

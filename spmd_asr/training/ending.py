@@ -1,15 +1,13 @@
 """What follows a run's last step: choosing the weights to ship, their test scores, and the export."""
 
-import json
 import logging
-from typing import Any, cast
+from typing import cast
 
 from spmd_asr import storage
 from spmd_asr.models.parameters import Params, Shapes
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.progress import Display
-from spmd_asr.scoring.outcome import RESULTS, write_outcomes
-from spmd_asr.storage import Location
+from spmd_asr.scoring.outcome import read_results, write_outcomes
 from spmd_asr.training import checkpoints, cluster
 from spmd_asr.training.export import finish_run
 from spmd_asr.training.preemption import StopRequest
@@ -40,7 +38,7 @@ def _complete_scores(setup: Setup, params: Params, step: int, stop: StopRequest,
     evaluator, workdir, folder = setup.evaluator, setup.workdir, setup.workdir.predictions / str(step)
     if evaluator is None:
         return
-    known = _stored_results(folder) if cluster.is_leader() else {}
+    known = read_results(folder) if cluster.is_leader() else {}
     if not cluster.gather(evaluator.agrees_with(known))[0]:
         log.warning("Step %d was scored with other data or settings, and is scored again.", step)
         cluster.on_leader(lambda: workdir.set_aside(folder))
@@ -64,17 +62,13 @@ def _complete_scores(setup: Setup, params: Params, step: int, stop: StopRequest,
         )
 
 
-def _stored_results(folder: Location) -> dict[str, Any]:
-    return dict(json.loads((folder / RESULTS).read_bytes())) if (folder / RESULTS).exists() else {}
-
-
 def _report_best(setup: Setup, exported: int) -> None:
     best = setup.ranking.best()
     if best is None or setup.evaluator is None:
         return
     if best.step != exported:
         log.info("Step %d had the best %s (%.2f): `spmd-asr export --step best` writes it.", *best[:3])
-    first, results = read_metrics(setup.workdir.metrics)[0], _stored_results(setup.workdir.predictions / "0")
+    first, results = read_metrics(setup.workdir.metrics)[0], read_results(setup.workdir.predictions / "0")
     baseline = setup.evaluator.score(0, first) if results and setup.evaluator.agrees_with(results) else None
     if baseline and baseline.comparable_to(best) and baseline.cost <= best.cost:
         log.warning("No checkpoint has a better %s than the model had before training (%.2f).", *baseline[1:3])

@@ -76,7 +76,7 @@ class Evaluator:
         chosen = {
             name: getattr(evaluation, name) for name in ("normalizer", "max_new_tokens", "group_by", "resample_by")
         }
-        window = self._family.rows.limits.max_samples / self._family.rows.limits.sample_rate
+        window = self._family.rows.limits.window_seconds
         method = {"data": fingerprint, "window_seconds": window, **chosen, **_changed(self._settings.decoding)}
         return dict(json.loads(json.dumps({name: value for name, value in method.items() if value is not None})))
 

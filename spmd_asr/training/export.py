@@ -18,7 +18,7 @@ from spmd_asr.models.files import CARD, CONFIG, ModelFiles, files_in
 from spmd_asr.models.parameters import Params
 from spmd_asr.reporting.metrics_file import read_metrics
 from spmd_asr.reporting.model_card import Recipe, card_metadata, card_text
-from spmd_asr.scoring.outcome import RESULTS
+from spmd_asr.scoring.outcome import read_results
 from spmd_asr.storage import Location
 from spmd_asr.training import cluster
 from spmd_asr.training.adapter import adapter_of, marker_of
@@ -88,8 +88,7 @@ def model_writer(family: Family, params: Params, workdir: Workdir, step: int) ->
 
 
 def _card(files: ModelFiles, workdir: Workdir, step: int) -> str:
-    scores = workdir.predictions / str(step) / RESULTS
-    results = json.loads(scores.read_bytes()) if scores.exists() else {}
+    results = read_results(workdir.predictions / str(step))
     return card_text(card_metadata(files), Recipe.read(workdir.card), step, results, read_metrics(workdir.metrics))
 
 

@@ -118,12 +118,12 @@ class Resumption:
             for key in (f"Model.{field}" for field in _SOURCES)
             if model[key] and stored.get(key) == os.path.abspath(model[key])
         }
-        self._refuse(_differences(stored, model | same_paths), "")
+        self._refuse(differences_between(stored, model | same_paths), "")
 
     def check_data(self, data: dict[str, Any]) -> None:
         if not self._wishes.allow_new_data_order:
             cure = " To carry on here with a new data order, set Checkpoints.allow_new_data_order = True."
-            self._refuse(_differences(self.run.get("data", {}), data), cure)
+            self._refuse(differences_between(self.run.get("data", {}), data), cure)
 
     def restore(
         self, abstract: TrainState, constants: Params, data: dict[str, Any], steps: int
@@ -145,9 +145,9 @@ class Resumption:
         if self._wishes.rewind_to and not self._rewinding:
             log.info("This run has already gone back to step %d with these settings.", self._wishes.rewind_to)
         before = record.run["tuning"] | {"Run.steps": record.run["size"]["steps"]}
-        if changed := _differences(before, self._tuning | {"Run.steps": steps}):
+        if changed := differences_between(before, self._tuning | {"Run.steps": steps}):
             log.warning("Settings differ from those of the checkpoint:\n%s", "".join(changed).rstrip())
-        if _differences(record.run["data"], data):
+        if differences_between(record.run["data"], data):
             log.warning("The data order has changed, and starts from its beginning.")
             history.cursor = None
         return state, history
@@ -177,7 +177,7 @@ class Resumption:
             )
 
 
-def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+def differences_between(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     wanted = json.loads(json.dumps(wanted))
     return [
         f"  {key}: {value!r} there, {wanted[key]!r} here\n"
