@@ -2,11 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDER_VENV ?= .venv-older
+GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Most of what `dev` installs is never imported, so bytecode is written on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test lint docs bench
 
 install: $(VENV)/.installed
 
@@ -25,6 +27,9 @@ lint: $(VENV)/.installed-dev
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/settings_reference.py > docs/settings.md
 
+bench: $(VENV)/.installed-dev $(OLDER_VENV)/.installed $(if $(GPU),$(VENV)/.installed-gpu)
+	$(BIN)/python -m benchmarks.speed --older-python $(OLDER_VENV)/bin/python $(if $(DATA),--data $(DATA)) $(ARGS)
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
@@ -36,3 +41,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The CUDA that PyTorch has brought: two releases of cuDNN would overwrite each other's files.
+$(VENV)/.installed-gpu: $(VENV)/.installed-dev
+	$(INSTALL) "jax[cuda$$($(BIN)/python -c 'import torch; print((torch.version.cuda or "12").split(".")[0])')]"
+	touch $@
+
+# That JAX cannot find a later release of the CUDA compiler.
+$(OLDER_VENV)/.installed: benchmarks/speed/older_script.txt | $(BIN)/python
+	$(BIN)/python -m venv $(OLDER_VENV)
+	$(OLDER_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement $< \
+		$(if $(GPU),'jax[cuda12]' 'nvidia-cuda-nvcc-cu12<12.9')
+	touch $@

@@ -26,7 +26,8 @@ def main(name: str, seconds: int, output: Path) -> None:
     storage.write_json(output / CONFIG, files.json(CONFIG) | {"max_source_positions": positions})
     storage.write_json(output / PREPROCESSOR_CONFIG, files.json(PREPROCESSOR_CONFIG) | {"chunk_length": seconds})
     tensors = safetensors.numpy.load_file(*find_weights(model))
-    safetensors.numpy.save_file(tensors | {_SINUSOIDS: tensors[_SINUSOIDS][:positions]}, output / WEIGHTS)
+    tensors[_SINUSOIDS] = tensors[_SINUSOIDS][:positions]
+    safetensors.numpy.save_file(tensors, output / WEIGHTS, {"format": "pt"})
 
 
 if __name__ == "__main__":
