@@ -12,14 +12,20 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks.speed import devices, restart, step
+from benchmarks.speed import checkpoint, ctc, cudnn, devices, evaluation, restart, soak, step, twi
 from benchmarks.speed.options import BenchmarkError, Options
 from benchmarks.speed.table import Row, render
 
 BENCHMARKS = {
     "step_tiny": step.tiny,
     "step_base": step.base,
+    "evaluation": evaluation.run,
+    "ctc": ctc.run,
+    "checkpoint": checkpoint.run,
     "restart": restart.run,
+    "twi": twi.run,
+    "soak": soak.run,
+    "cudnn": cudnn.run,
 }
 
 

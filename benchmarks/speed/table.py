@@ -33,7 +33,7 @@ class Row:
         return "undecided" if self.bound not in ("", settles) else "met" if holds else "missed"
 
     def cells(self) -> tuple[str, ...]:
-        ratio = f"{self.bound} {statistics.median(self.ratios):.3g}".strip()
+        ratio = f"{self.bound} {statistics.median(self.ratios):.3g}".strip() if self.ratios else ""
         spread = f"{min(self.ratios):.3g} to {max(self.ratios):.3g}" if len(self.ratios) > 1 else ""
         target = f"{self.target.relation} {self.target.value:g}" if self.target else ""
         return self.work, self.ours, self.peer, ratio, spread, target, self.result
