@@ -1,18 +1,13 @@
-"""Counts the communication in a compiled TPU program, from its HLO text."""
+"""Counts the communication in a compiled TPU program."""
 
 import dataclasses
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import defaultdict
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}$", re.MULTILINE | re.DOTALL)
-_INSTRUCTION = re.compile(r"^  (?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)$", re.MULTILINE)
-_CALLED = re.compile(r"(?:calls|body|to_apply|\w+_computations?)=(\{[^}]*\}|%[^\s,]+)")
-_NAME = re.compile(r"%([^\s,}]+)")
-_ARRAY = re.compile(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+from spmd_asr.planning.hlo import Call, byte_count, find_calls
+
 _BETWEEN_SLICES = re.compile(r'_xla_megascale_transfer_type="(\w+)"')
+_CHAIN = re.compile(r'chain_id="(\d+)"')
 _OPERATIONS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -24,90 +19,49 @@ class Collective:
     across_slices: bool
     calls: int
     bytes: int  # of the whole arrays, on one chip: what a gather makes, and what a sum takes
-
-
-class _Instruction(NamedTuple):
-    shape: str
-    operation: str
-    operands: str
-    attributes: str
-
-
-_Computation = dict[str, _Instruction]
+    asynchronous_bytes: int  # of those, in calls that let other work run before they end
 
 
 def find_collectives(hlo: str) -> list[Collective]:
     """A call in a loop counts once for each turn."""
-    computations, entry = {}, ""
-    for is_entry, name, body in _COMPUTATION.findall(hlo):
-        computations[name] = {found[0]: _Instruction(*found[1:]) for found in _INSTRUCTION.findall(body)}
-        entry = name if is_entry else entry
-    calls: Counter[tuple[bool, str]] = Counter()
-    sizes: Counter[tuple[bool, str]] = Counter()
+    found: dict[tuple[bool, str], list[Call]] = defaultdict(list)
     chains = set()
-    for name, instruction, turns in _walk(computations, entry, 1):
-        if not (kind := _kind(name, instruction)):
+    for call in find_calls(hlo):
+        if not (kind := _kind(call)):
             continue
         # One that overlaps with other work is written again in each fusion that it runs beside.
-        if chain := re.search(r'chain_id="(\d+)"', instruction.attributes):
+        if chain := _CHAIN.search(call.instruction.attributes):
             if chain[1] in chains:
                 continue
             chains.add(chain[1])
-        calls[kind] += turns
-        sizes[kind] += turns * _size(instruction, computations[name])
-    return [Collective(kind[1], kind[0], calls[kind], sizes[kind]) for kind in sorted(calls)]
+        found[kind].append(call)
+    return [_total(*kind, found[kind]) for kind in sorted(found)]
 
 
-def _walk(computations: dict[str, _Computation], name: str, turns: int) -> Iterator[tuple[str, _Instruction, int]]:
-    for instruction in computations[name].values():
-        yield name, instruction, turns
-        inner = _turns(instruction, computations[name], computations) if instruction.operation == "while" else 1
-        for called in _NAME.findall(" ".join(_CALLED.findall(instruction.attributes))):
-            yield from _walk(computations, called, turns * inner)
+def _total(across_slices: bool, operation: str, calls: list[Call]) -> Collective:
+    size, asynchronous = (
+        sum(call.turns * _size(call) for call in some) for some in (calls, filter(_is_asynchronous, calls))
+    )
+    return Collective(operation, across_slices, sum(call.turns for call in calls), size, asynchronous)
 
 
-def _kind(computation: str, instruction: _Instruction) -> tuple[bool, str] | None:
+def _kind(call: Call) -> tuple[bool, str] | None:
     """Whether it crosses slices, and its operation. Between slices, data goes through the hosts."""
-    operation = instruction.operation.removesuffix("-start")
-    if operation == "send" and (transfer := _BETWEEN_SLICES.search(instruction.attributes)):
+    operation = call.instruction.operation.removesuffix("-start")
+    if operation == "send" and (transfer := _BETWEEN_SLICES.search(call.instruction.attributes)):
         return True, transfer[1].lower().replace("_", "-")
-    if operation == "all-reduce" and computation.startswith("all-reduce-scatter"):
+    if operation == "all-reduce" and call.computation.startswith("all-reduce-scatter"):
         return False, "reduce-scatter"  # as a fusion of a sum and a slice
     return (False, operation) if operation in _OPERATIONS else None
 
 
-def _size(instruction: _Instruction, computation: _Computation) -> int:
-    if instruction.operation == "all-gather":
-        return _bytes(instruction.shape)
-    taken = sum(_bytes(computation[operand].shape) for operand in _NAME.findall(instruction.operands))
+def _is_asynchronous(call: Call) -> bool:
+    operation = call.instruction.operation
+    return operation == "send" or operation.endswith("-start") or bool(_CHAIN.search(call.instruction.attributes))
+
+
+def _size(call: Call) -> int:
+    operation, made = call.instruction.operation, byte_count(call.instruction.shape)
+    taken = sum(map(byte_count, call.operand_shapes))
     # The start of a gather returns its operands too.
-    return _bytes(instruction.shape) - taken if instruction.operation == "all-gather-start" else taken
-
-
-def _bytes(shape: str) -> int:
-    arrays = _ARRAY.findall(shape)
-    return sum(
-        int(bits or 8) * math.prod(int(size) for size in sizes.split(",") if size) // 8 for bits, sizes in arrays
-    )
-
-
-def _turns(loop: _Instruction, caller: _Computation, computations: dict[str, _Computation]) -> int:
-    """Of a loop that counts up to a constant. XLA may have moved its first turns out. Any other loop counts once."""
-    condition = computations[_NAME.findall(loop.attributes.partition("condition=")[2])[0]]
-    test = next((one for one in condition.values() if one.operation == "compare"), None)
-    if test is None:
-        return 1
-    counter, end = (_source(condition, name) for name in _NAME.findall(test.operands))
-    place = re.search(r"index=(\d+)", counter.attributes)
-    if end.operation != "constant" or not place:
-        return 1
-    initial = _source(caller, _NAME.findall(loop.operands)[0])
-    first = _source(caller, _NAME.findall(initial.operands)[int(place[1])]) if initial.operation == "tuple" else initial
-    return int(end.operands) - (int(first.operands) if first.operation == "constant" else 0)
-
-
-def _source(computation: _Computation, name: str) -> _Instruction:
-    instruction = computation[name]
-    if instruction.operation in ("copy", "bitcast"):
-        return _source(computation, _NAME.findall(instruction.operands)[0])
-    return instruction
+    return {"all-gather": made, "all-gather-start": made - taken}.get(operation, taken)

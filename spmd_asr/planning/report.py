@@ -7,6 +7,7 @@ from spmd_asr import hardware
 from spmd_asr.planning.advice import advise
 from spmd_asr.planning.collectives import find_collectives
 from spmd_asr.planning.pods import Pod
+from spmd_asr.planning.products import executed_flops
 from spmd_asr.planning.trial import Outcome, Trial
 
 Report = dict[str, Any]
@@ -17,6 +18,7 @@ def make_report(pod: Pod, trial: Trial, outcome: Outcome, mfu: float) -> Report:
     flops = objective.training_flops(trial.bucket.size) * trial.batch_size * trial.bucket.multiple
     peak = hardware.peak_flops(trial.settings.hardware, trial.mesh.devices.flat[0]) or pod.tpu.tflops * 1e12
     seconds = flops / (mfu * peak * pod.chips)
+    executed = compiled and executed_flops(compiled.hlo) * pod.chips
     return {
         "fits": compiled is not None,
         "tpu": pod.name,
@@ -40,6 +42,8 @@ def make_report(pod: Pod, trial: Trial, outcome: Outcome, mfu: float) -> Report:
         "collectives": compiled and [dataclasses.asdict(kind) for kind in find_collectives(compiled.hlo)],
         "involuntary_rematerializations": compiled and compiled.involuntary_rematerializations,
         "model_flops_per_step": flops,
+        "executed_flops_per_step": executed,
+        "executed_over_model_flops": executed and executed / flops,
         "mfu": mfu,
         "seconds_per_step": seconds,
         "steps": steps,
@@ -58,21 +62,27 @@ def format_report(report: Report) -> str:
         ("Step", "{dtype}, {attention} attention, remat '{remat}', {row} a row".format_map(report)),
         ("Batch", batch.format_map(report)),
         ("Memory", _memory(report)),
-        ("Work", f"{report['model_flops_per_step'] / 1e12:,.1f} model TFLOP a step"),
+        ("Work", _work(report)),
         ("Time", f"{report['seconds_per_step']:,.3f} s a step if MFU is {report['mfu']:.0%}{run}"),
     ]
     text = [f"{label:<8}{value}" for label, value in lines]
     if report["collectives"]:
-        text += ["", f"{'Collective':<20}{'Between':<9}{'Calls a step':>13}{'MiB a chip':>13}"]
+        text += ["", f"{'Collective':<20}{'Between':<9}{'Calls a step':>13}{'MiB a chip':>13}{'Asynchronous':>14}"]
         text += [
             f"{kind['operation']:<20}{'slices' if kind['across_slices'] else 'chips':<9}{kind['calls']:>13,}"
-            f"{kind['bytes'] / 2**20:>13,.1f}"
+            f"{kind['bytes'] / 2**20:>13,.1f}{kind['asynchronous_bytes'] / max(kind['bytes'], 1):>14.0%}"
             for kind in report["collectives"]
         ]
     text += ["", "It fits." if report["fits"] else "It does not fit.", *(f"- {line}" for line in report["advice"])]
     if report.get("bindings"):
         text += ["", "For a gin file:", *report["bindings"]]
     return "\n".join(text)
+
+
+def _work(report: Report) -> str:
+    ratio = report["executed_over_model_flops"]
+    executed = f"; the program executes {ratio:.3f} times that" if ratio else ""
+    return f"{report['model_flops_per_step'] / 1e12:,.1f} model TFLOP a step{executed}"
 
 
 def _memory(report: Report) -> str:

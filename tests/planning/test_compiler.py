@@ -1,15 +1,20 @@
 """With the real TPU compiler, each in its own process: libtpu reads its flags once."""
 
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from spmd_asr.cli.bindings import SHIPPED, load_settings
 from spmd_asr.hardware import TPUS
+from spmd_asr.planning.products import executed_flops
+from tests.samples.flops import product_flops
+from tests.samples.products import SHAPE, TURNS, products_in_a_loop
 
 
 def python(*arguments, status=0):
@@ -36,6 +41,9 @@ def test_two_slices_compile_with_splash_and_share_only_sums(small_model, tmp_pat
     assert report["state_bytes_per_chip"] < report["hbm_bytes_per_chip"] < report["hbm_limit_bytes"] < 16 * 2**30
     assert report["seconds_per_step"] == pytest.approx(report["model_flops_per_step"] / (8 * 197e12 * 0.4))
     assert (report["involuntary_rematerializations"], report["advice"]) == (0, [])
+    executed = report["executed_flops_per_step"]
+    assert 1 < report["executed_over_model_flops"] == executed / report["model_flops_per_step"]
+    assert executed == 8 * executed_flops((tmp_path / "step").read_text())
     kinds = {(kind["operation"], kind["across_slices"]) for kind in report["collectives"]}
     assert {operation for operation, across in kinds if across} == {"all-reduce"}
     assert ("all-gather", False) in kinds
@@ -66,7 +74,8 @@ import json
 import jax, jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec as P
 from spmd_asr import hardware, partitioning, settings
-from spmd_asr.planning import collectives, compiler, pods
+from spmd_asr.planning import collectives, compiler, pods, products
+from tests.samples.products import SHAPE, products_in_a_loop
 
 FOR_V5E = ("--xla_enable_async_all_gather=true", "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true")
 
@@ -99,6 +108,17 @@ found["involuntary"] = [
 ]
 rings = [partitioning.make_mesh(partitioning.MeshShape(1, 4, 1), devices(name)) for name in ("v6e-4", "v5e-4")]
 found["unsupported"] = [compiled(ring, lambda x: x + 1, (32, 128), P("fsdp"), P()).unsupported_flags for ring in rings]
+
+def two_layers(weights):
+    x = jnp.ones((4096, 1024)) * weights[0, 0, 0]
+    for layer in weights:
+        x = jax.lax.with_sharding_constraint(jnp.sin(x), P("fsdp")) @ layer
+    return x
+with jax.set_mesh(rings[1]):
+    found["overlap"] = traffic(compiled(rings[1], two_layers, (2, 1024, 1024), P(None, "fsdp"), P("fsdp")))
+
+with jax.set_mesh(one := partitioning.make_mesh(partitioning.MeshShape(1, 1, 1), devices("v5e-1"))):
+    found["flops"] = products.executed_flops(compiled(one, products_in_a_loop, SHAPE, P(), P()).hlo)
 try:
     compiled(mesh, lambda x: x + 1, (3 * 2**14, 2**16), P(), P())
 except compiler.OutOfMemoryError as error:
@@ -126,7 +146,18 @@ def test_a_gather_across_slices_is_seen(probes):
 
 
 def test_a_sum_in_a_loop_counts_for_each_turn(probes):
-    assert probes["loop"] == [["all-reduce", False, 7, 7 * 256 * 4]]
+    assert probes["loop"] == [["all-reduce", False, 7, 7 * 256 * 4, 0]]
+
+
+def test_a_gather_beside_a_product_counts_once_and_as_asynchronous(probes):
+    # The first product has to wait for its weights. They travel in bfloat16, as products round them anyway.
+    assert ["all-gather", False, 2, 2 * 2**21, 2**21] in probes["overlap"]
+
+
+def test_the_compiled_products_are_those_of_the_trace_and_of_the_kernels_own_code(probes):
+    traced = product_flops(jax.make_jaxpr(products_in_a_loop)(jax.ShapeDtypeStruct(SHAPE, "float32")).jaxpr)
+    row_sums = TURNS * 2 * math.prod(SHAPE)  # before the backward kernel: the compiler makes no product of them
+    assert probes["flops"] == traced - row_sums
 
 
 def test_an_involuntary_rematerialisation_is_seen_and_not_carried_over(probes):

@@ -20,6 +20,8 @@ def product_flops(jaxpr):
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
             total += 2 * depth * equation.outvars[0].aval.size
         inner = sum(map(product_flops, jax.extend.core.jaxprs_in_params(equation.params)))
+        if equation.primitive.name == "pallas_call":
+            inner *= math.prod(equation.params["grid_mapping"].grid)
         total += inner * (equation.params["length"] if equation.primitive.name == "scan" else 1)
     return total
 
