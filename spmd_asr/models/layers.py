@@ -111,9 +111,14 @@ class Attention(nnx.Module):
         lengths: jax.Array | None = None,
     ) -> jax.Array:
         """`lengths` are those of the rows of `memory`, without their padding."""
-        key, value = self.keys_and_values(memory)
+        # Padding fuses into the operation that makes these. After the projections it would copy each of three results.
+        aligned = attention.align(x, self.kernel)
+        recalled = aligned if memory is x else attention.align(memory, self.kernel)
+        if lengths is None and not causal and recalled.shape != memory.shape:
+            lengths = jnp.full(len(memory), memory.shape[1])
+        key, value = self.keys_and_values(recalled)
         mixed = attention.attend(
-            self._query(x),
+            self._query(aligned),
             key,
             value,
             causal=causal,
@@ -122,7 +127,7 @@ class Attention(nnx.Module):
             kernel=self.kernel,
             key_counts=lengths,
         )
-        return self._output(mixed)
+        return self._output(mixed)[:, : x.shape[1]]
 
     def keys_and_values(self, memory: jax.Array) -> KeysAndValues:
         return self._split_heads(self.k_proj(memory)), self._split_heads(self.v_proj(memory))

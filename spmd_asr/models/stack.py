@@ -11,6 +11,8 @@ from flax import nnx
 
 from spmd_asr.models import attention
 from spmd_asr.models.dropout import Keys, fold, layer_drop
+from spmd_asr.models.platform import on_cpu
+from spmd_asr.partitioning import constrain
 
 Layer = TypeVar("Layer", bound=nnx.Module)
 
@@ -58,7 +60,15 @@ def run_layers(
         # Across a loop's iterations XLA cannot undo the recomputation, so only unrolled layers need the guard.
         guard = not execution.scan_layers
         apply = jax.checkpoint(apply, policy=REMAT_POLICIES[execution.remat], prevent_cse=guard)
+    if not on_cpu():
+        layers = jax.tree.map(_gather_vectors, layers, is_leaf=lambda node: isinstance(node, nnx.Param))
     return jax.lax.scan(apply, x, (jnp.arange(_count(layers)), layers), unroll=not execution.scan_layers)[0]
+
+
+def _gather_vectors(weights: nnx.Param) -> nnx.Param:
+    """Biases and norms are small enough to fetch for all layers at once. In the loop each layer would wait for them."""
+    axes = weights.get_metadata("logical_axes")
+    return weights.replace(constrain(weights[...], ("layers", None))) if axes == ("layers", "embed") else weights
 
 
 def _count(layers: nnx.Module) -> int:

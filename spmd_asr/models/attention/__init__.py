@@ -13,7 +13,7 @@ from spmd_asr.models.attention.choice import Kernel
 from spmd_asr.models.attention.xla import attend_cached
 from spmd_asr.models.dropout import Keys
 
-__all__ = ["Kernel", "attend", "attend_cached", "keeps_results"]
+__all__ = ["Kernel", "align", "attend", "attend_cached", "keeps_results"]
 
 _FUSED: dict[str, Callable[..., jax.Array]] = {"splash": splash.attend, "cudnn": cudnn.attend}
 
@@ -41,6 +41,11 @@ def attend(
         return per_shard(functools.partial(_FUSED[kernel], causal=causal))(query, key, value, counts)
     plain = functools.partial(xla.attend, causal=causal, rate=dropout_rate)
     return per_shard(plain)(query, key, value, counts, head_keys)
+
+
+def align(x: jax.Array, kernel: Kernel) -> jax.Array:
+    """Pads [batch, length, width] to a length that `attend` takes without a copy."""
+    return splash.pad(x) if kernel == "splash" else x
 
 
 def keeps_results(*operation: Any, **parameters: Any) -> bool:
