@@ -65,7 +65,7 @@ def run_layers(
     return jax.lax.scan(apply, x, (jnp.arange(_count(layers)), layers), unroll=not execution.scan_layers)[0]
 
 
-def _gather_vectors(weights: nnx.Param) -> nnx.Param:
+def _gather_vectors(weights: nnx.Param) -> nnx.Variable:
     """Biases and norms are small enough to fetch for all layers at once. In the loop each layer would wait for them."""
     axes = weights.get_metadata("logical_axes")
     return weights.replace(constrain(weights[...], ("layers", None))) if axes == ("layers", "embed") else weights

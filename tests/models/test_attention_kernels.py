@@ -92,10 +92,11 @@ def test_cudnn_is_given_the_padding(monkeypatch):
     assert ["PADDING" in call for call in calls] == [True, True]
 
 
-def test_a_sharded_rematerialised_model_has_the_same_gradients_under_splash(small_model):
+def test_a_sharded_rematerialised_model_has_the_same_gradients_under_splash(small_model, monkeypatch):
     plain, splash = family_of(small_model), family_of(small_model, attention="splash", remat="attention")
     params, rows = jax.device_get(params_of(plain)), random_rows(plain, 2)
     expected_loss, expected = jax.jit(jax.value_and_grad(plain.loss_sum))(params, rows, None)
+    monkeypatch.setattr("spmd_asr.models.stack.on_cpu", lambda: False)  # gathers biases and norms as a TPU does
     with jax.set_mesh(mesh_of(1, 2, 2)):
         loss, gradients = jax.jit(jax.value_and_grad(splash.loss_sum))(params, rows, None)
     assert loss == pytest.approx(float(expected_loss), rel=1e-6)
