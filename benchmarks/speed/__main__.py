@@ -70,7 +70,7 @@ def main() -> int:
             failures.append(f"{name} failed. {error}")
             print(failures[-1], file=sys.stderr)
     print("{processor}, {cores} cores".format(**devices.machine()), render(rows), *failures, sep="\n\n")
-    return bool(failures)
+    return int(bool(failures) or any(row.failed for row in rows))
 
 
 if __name__ == "__main__":

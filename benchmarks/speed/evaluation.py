@@ -6,6 +6,7 @@ empty compilation cache. Imports are not timed, nor is the conversion for faster
 
 import bisect
 import itertools
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -16,20 +17,18 @@ from benchmarks.speed.clips import RATE, Clip, error_rate, read_clips
 from benchmarks.speed.generation import generate
 from benchmarks.speed.learners import torch_whisper
 from benchmarks.speed.options import TINY, Options
-from benchmarks.speed.sides import Answer, Turns, check_alike, once
-from benchmarks.speed.table import Findings, Row, Target, median, ratios
+from benchmarks.speed.sides import Answer, FreshSide, Turns, in_turn
+from benchmarks.speed.table import Findings, Row, Target, failures, median, ratios
 
 _ROWS = 8
+_FASTER = "faster-whisper"
 
 
 def run(options: Options) -> Findings:
     given = {"model": options.model or TINY, "manifest": options.corpus("librispeech/all.jsonl")}
-    sides = {"ours": ours, "generate": transformers_generate, "faster-whisper": faster_whisper}
-    answers: dict[str, list[Answer]] = {name: [] for name in sides}
-    for number in range(options.rounds or 2):
-        for name, side in list(sides.items())[:: -1 if number % 2 else 1]:
-            answers[name].append(once(side, **given, folder=options.scratch / f"{name}{number}"))
-        check_alike({name: answers[name][-1] for name in ("ours", "generate")})
+    sides = {"ours": FreshSide(ours, **given, scratch=options.scratch), "generate": FreshSide(transformers, **given)}
+    sides[_FASTER] = FreshSide(faster_whisper, **given, scratch=options.scratch)
+    answers = in_turn(sides, options.rounds or 2, optional=[_FASTER])
 
     def row(work: str, part: str, peer: str, target: Target | None = None) -> Row:
         us, them = [turn[part] for turn in answers["ours"]], [turn["seconds"] for turn in answers[peer]]
@@ -39,18 +38,20 @@ def run(options: Options) -> Findings:
     rows = [
         row("Evaluation, without our compile", "without_compile", "generate", Target("at least", 1.5)),
         row("Evaluation, with our compile", "seconds", "generate", Target("at least", 1.5)),
-        row("Evaluation, without our compile", "without_compile", "faster-whisper"),
+    ]
+    rows += failures("Evaluation", sides, answers) or [
+        row("Evaluation, without our compile", "without_compile", _FASTER)
     ]
     return Findings(rows, answers)
 
 
-def ours(model: str, manifest: str, folder: str) -> Turns:
+def ours(model: str, manifest: str, scratch: str) -> Turns:
     yield devices.start_ours()
     from spmd_asr import evaluate
     from spmd_asr.training.compiles import CompileTimer
 
     def transcribe(_: list[Clip]) -> list[str]:
-        cache = f"Run.compilation_cache={folder!r}"
+        cache = f"Run.compilation_cache={tempfile.mkdtemp(dir=scratch)!r}"
         (result,) = evaluate(model, manifest, language="en", batch_size=_ROWS, gin_params=cache).values()
         return [line["hypothesis"] for line in result.predictions]
 
@@ -59,7 +60,7 @@ def ours(model: str, manifest: str, folder: str) -> Turns:
     yield answer | {"without_compile": answer["seconds"] - compiles.seconds}
 
 
-def transformers_generate(model: str, manifest: str, folder: str) -> Turns:
+def transformers(model: str, manifest: str) -> Turns:
     from transformers import WhisperForConditionalGeneration, WhisperProcessor  # noqa: F401 (ahead of the timing)
 
     yield (on := devices.Torch()).describe()
@@ -72,7 +73,7 @@ def transformers_generate(model: str, manifest: str, folder: str) -> Turns:
     yield _timed(transcribe, manifest)
 
 
-def faster_whisper(model: str, manifest: str, folder: str) -> Turns:
+def faster_whisper(model: str, manifest: str, scratch: str) -> Turns:
     """Its batched pipeline takes one recording, so the clips are joined in order of length, and their bounds given."""
     import ctranslate2
     from faster_whisper import BatchedInferencePipeline, WhisperModel
@@ -81,7 +82,9 @@ def faster_whisper(model: str, manifest: str, folder: str) -> Turns:
     device = on.describe()
     yield devices.describe(device["platform"], device["device"], device["dtype"], "faster-whisper", "ctranslate2")
     copied = ["tokenizer.json", "preprocessor_config.json"]
-    ctranslate2.converters.TransformersConverter(model, copy_files=copied).convert(folder)
+    folder = ctranslate2.converters.TransformersConverter(model, copy_files=copied).convert(
+        f"{scratch}/ct2", force=True
+    )
 
     def transcribe(clips: list[Clip]) -> list[str]:
         loaded = WhisperModel(folder, on.device, compute_type=device["dtype"], cpu_threads=devices.cores())

@@ -41,8 +41,9 @@ class OurLearner:
 
     def step(self, batch: dict[str, Any]) -> float:
         """Gives the loss, once the update is done."""
-        self.state, report = self.compiled_for(batch)(self.state, batch, *self._rest)
-        self.state.step.block_until_ready()
+        import jax
+
+        self.state, report = jax.block_until_ready(self.compiled_for(batch)(self.state, batch, *self._rest))
         return float(report.loss_sum) / int(report.loss_count)
 
 

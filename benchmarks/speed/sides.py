@@ -12,7 +12,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Side:
     def close(self) -> None:
         if self._process:
             self._process.communicate()
+            self._process = None
 
     def _ask(self) -> Answer:
         self._process.stdin.write("\n")
@@ -51,22 +52,39 @@ class Side:
         return json.loads(line)
 
 
-def in_turn(sides: Mapping[str, Side], rounds: int) -> dict[str, list[Answer]]:
-    """Each side's answers, with its device. Every other round goes backwards, against drift."""
+class FreshSide(Side):
+    """Takes each turn in a new process."""
+
+    def take_turn(self) -> Answer:
+        with contextlib.closing(self):
+            return super().take_turn()
+
+
+def in_turn(sides: Mapping[str, Side], rounds: int, optional: Collection[str] = ()) -> dict[str, list[Answer]]:
+    """Each side's answers, with its device. Every other round goes backwards, against drift.
+
+    An `optional` side that fails is left out, and the others go on.
+    """
     answers: dict[str, list[Answer]] = {name: [] for name in sides}
     with contextlib.ExitStack() as stack:
         for side in sides.values():
             stack.callback(side.close)
         for number in range(rounds):
-            for name, side in list(sides.items())[:: -1 if number % 2 else 1]:
-                answers[name].append(side.take_turn() | side.device)
-            check_alike({name: side.device for name, side in sides.items()})
+            for name in list(answers)[:: -1 if number % 2 else 1]:
+                try:
+                    answers[name].append(sides[name].take_turn() | sides[name].device)
+                except BenchmarkError:
+                    if name not in optional:
+                        raise
+                    del answers[name]
+            check_alike({name: sides[name].device for name in answers})
     return answers
 
 
 def once(turns: Callable[..., Turns], **arguments: Any) -> Answer:
     """One turn in a new process."""
-    return in_turn({"only": Side(turns, **arguments)}, 1)["only"][0]
+    side = FreshSide(turns, **arguments)
+    return side.take_turn() | side.device
 
 
 def check_alike(answers: Mapping[str, Answer]) -> None:

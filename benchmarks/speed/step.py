@@ -15,7 +15,7 @@ from benchmarks.speed import devices
 from benchmarks.speed.learners import OurLearner, TorchLearner, torch_whisper
 from benchmarks.speed.options import TINY, BenchmarkError, Options
 from benchmarks.speed.sides import Answer, Side, Turns, in_turn
-from benchmarks.speed.table import Findings, Row, Target, median, ratios
+from benchmarks.speed.table import Findings, Row, Target, failures, median, ratios
 
 _ROW_TOKENS = np.array([64, 57, 49, 42], np.int32)
 _OLDER_LABELS = 440
@@ -38,11 +38,11 @@ def base(options: Options) -> Findings:
 def _compare(size: str, model: str, options: Options, others: dict[str, Side]) -> Findings:
     sides = {"ours": Side(ours, model=model), _EAGER: Side(pytorch, model=model, compiled=False)}
     sides |= {_COMPILED: Side(pytorch, model=model, compiled=True)} if options.torch_compile else {}
-    answers = in_turn(sides | others, 1 + (options.rounds or 5))  # the first compiles
+    answers = in_turn(sides | others, 1 + (options.rounds or 5), (_COMPILED, _OLDER))  # the first turn compiles
     _check_losses(answers)
     seconds = {name: [turn["seconds"] for turn in turns[1:]] for name, turns in answers.items()}
     peaks = {name: turns[-1]["peak_gb"] for name, turns in answers.items()}
-    best = min(sides.keys() - {"ours"}, key=lambda name: statistics.median(seconds[name]))
+    best = min(answers.keys() & {_EAGER, _COMPILED}, key=lambda name: statistics.median(seconds[name]))
     targets, rows = {best: Target("at least", 1.2), _OLDER: Target("at least", 2.5)}, []
     for peer in list(answers)[1:]:
         shown = median(seconds["ours"], "s"), f"{median(seconds[peer], 's')}, {peer}"
@@ -50,7 +50,7 @@ def _compare(size: str, model: str, options: Options, others: dict[str, Side]) -
     for peer in dict.fromkeys((best, _EAGER)):
         shown = f"{peaks['ours']:.2f} GB", f"{peaks[peer]:.2f} GB, {peer}"
         rows.append(Row(f"Peak memory, {size}", *shown, [peaks["ours"] / peaks[peer]], Target("at most", 1.1)))
-    return Findings(rows, answers)
+    return Findings(rows + failures(f"Step, {size}", sides | others, answers), answers)
 
 
 def _check_losses(answers: dict[str, list[Answer]]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 _HOLDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
@@ -23,11 +23,12 @@ class Row:
     ratios: Sequence[float]  # one for each round
     target: Target | None = None
     bound: Literal["", "over", "under", "unknown"] = ""  # where the true median lies, if a side was cut off
+    failed: bool = False
 
     @property
     def result(self) -> str:
-        if self.target is None:
-            return ""
+        if self.failed or self.target is None:
+            return "failed" if self.failed else ""
         holds = _HOLDS[self.target.relation](statistics.median(self.ratios), self.target.value)
         settles = "over" if holds == (self.target.relation == "at least") else "under"
         return "undecided" if self.bound not in ("", settles) else "met" if holds else "missed"
@@ -42,6 +43,10 @@ class Row:
 class Findings(NamedTuple):
     rows: list[Row]
     raw: dict[str, Any]
+
+
+def failures(work: str, sides: Iterable[str], answered: Container[str]) -> list[Row]:
+    return [Row(work, "", side, [], failed=True) for side in sides if side not in answered]
 
 
 def median(values: Iterable[float], unit: str) -> str:

@@ -2,12 +2,14 @@
 
 Both follow one recipe, and each has its own defaults for rows. The time runs from the start of the process, with an
 empty compilation cache, and leaves out each scoring with its compile and its checkpoint. Speech a second and the wait
-for data are taken over the steps after the fourth, without compiles.
+for data are taken over the steps after the fourth, without compiles. A peer that has taken three times as long as we
+did is stopped, and gives a bound.
 """
 
 import json
 import math
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,7 @@ def run(options: Options) -> Findings:
         limit = _SOONER * us[-1]["seconds"]  # by then the target is met
         peer.append(once(trainer, **given, folder=options.scratch / f"peer{seed}", limit=limit))
         check_alike({"ours": us[-1], "peer": peer[-1]})
+        print(f"Seed {seed}:", json.dumps({"ours": us[-1], "peer": peer[-1]}), file=sys.stderr)  # each takes minutes
     speeds = [[one["speech_per_second"] for one in side] for side in (us, peer)]
     waits = [100 * one["data_wait_share"] for one in us]
     rows = [
