@@ -20,9 +20,13 @@ from benchmarks.speed.table import Findings, Row, Target, median, ratios
 def run(options: Options) -> Findings:
     side = Side(ours, model=options.model or "openai/whisper-small", folder=options.scratch / "checkpoints")
     answers = in_turn({"ours": side}, options.rounds or 3)
-    held, blocking = ([turn[name] for turn in answers["ours"]] for name in ("held", "blocking"))
-    shown = median(held, "s"), f"{median(blocking, 's')}, a blocking save"
-    return Findings([Row("Held up by a checkpoint", *shown, ratios(held, blocking), Target("under", 0.25))], answers)
+
+    def row(work: str, part: str, target: Target | None = None) -> Row:
+        held, blocking = ([turn[name] for turn in answers["ours"]] for name in (part, "blocking"))
+        return Row(work, median(held, "s"), f"{median(blocking, 's')}, a blocking save", ratios(held, blocking), target)
+
+    rows = [row("Held up by a checkpoint", "held", Target("under", 0.25)), row("Of that, the call that saves", "call")]
+    return Findings(rows, answers)
 
 
 def ours(model: str, folder: str) -> Turns:
