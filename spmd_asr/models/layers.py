@@ -154,8 +154,11 @@ def _product_on_cpu(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def _product_gradients(operands: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = operands
-    transposed = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-    return d_y @ kernel.T, transposed @ d_y.reshape(-1, d_y.shape[-1])
+    inputs, outputs = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
+    apart = jax.lax.optimization_barrier
+    if inputs.size <= outputs.size:  # the smaller one is transposed
+        return d_y @ kernel.T, apart(inputs.T) @ outputs
+    return d_y @ kernel.T, apart(apart(outputs.T) @ inputs).T
 
 
 _product_on_cpu.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)

@@ -47,11 +47,12 @@ def _forward(
     causal: bool, rate: float, query: jax.Array, key: jax.Array, value: jax.Array, counts: PerHead, head_keys: PerHead
 ) -> tuple[jax.Array, tuple[Any, ...]]:
     def one_head(q: jax.Array, k: jax.Array, v: jax.Array, count: PerHead, head_key: PerHead) -> tuple[jax.Array, ...]:
-        scores = _scores(q, k, count, causal)
+        scores = _masked(_product("qd,kd->qk", q, k), count, causal, key_axis=1)
         peak = scores.max(axis=-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
-        output = _product("qk,kd->qd", _dropper(weights.shape, rate, head_key)(weights).astype(v.dtype), v) / total
+        weights = _dropped(weights, _kept(weights.shape, rate, head_key), rate)
+        output = _product("qk,kd->qd", weights.astype(v.dtype), v) / total
         return output.astype(v.dtype), (peak + jnp.log(total))[:, 0]
 
     output, log_total = checkpoint_name(_over_heads(one_head, query, key, value, counts, head_keys), _RESULT)
@@ -65,39 +66,43 @@ def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: j
         v: jax.Array,
         count: PerHead,
         head_key: PerHead,
-        output: jax.Array,
         log_total: jax.Array,
+        mean: jax.Array,
         d_out: jax.Array,
     ) -> tuple[jax.Array, ...]:
-        weights = jnp.exp(_scores(q, k, count, causal) - log_total[:, None])
-        drop = _dropper(weights.shape, rate, head_key)
-        d_weights = drop(_product("qd,kd->qk", d_out, v))
-        # The softmax gradient needs sum(weights * d_weights) over keys, which equals this far shorter sum.
-        mean = (d_out.astype(jnp.float32) * output).sum(axis=-1, keepdims=True)
-        d_scores = (weights * (d_weights - mean)).astype(q.dtype)
-        d_q = _product("qk,kd->qd", d_scores, k)
-        d_k = _product("qk,qd->kd", d_scores, q)
-        d_v = _product("qk,qd->kd", drop(weights).astype(v.dtype), d_out)
+        # Keys lead here, so that no product takes a large operand transposed.
+        weights = jnp.exp(_masked(_product("kd,qd->kq", k, q), count, causal, key_axis=0) - log_total)
+        kept = _kept((len(q), len(k)), rate, head_key)
+        drop = functools.partial(_dropped, kept=None if kept is None else kept.T, rate=rate)
+        d_scores = (weights * (drop(_product("kd,qd->kq", v, d_out)) - mean)).astype(q.dtype)
+        d_q = _product("dk,kq->dq", jax.lax.optimization_barrier(k.T), d_scores)
+        d_k = _product("kq,qd->kd", d_scores, q)
+        d_v = _product("kq,qd->kd", drop(weights).astype(v.dtype), d_out)
         return tuple(gradient.astype(q.dtype) for gradient in (d_q, d_k, d_v))
 
-    return (*_over_heads(one_head, *residuals, d_output), None, None)
+    *inputs, output, log_total = residuals
+    # The softmax gradient needs sum(weights * d_weights) over keys, which equals this far shorter sum.
+    mean = (d_output.astype(jnp.float32) * output).sum(axis=-1)
+    d_query, d_key, d_value = _over_heads(one_head, *inputs, log_total, mean, d_output)
+    return d_query.swapaxes(2, 3), d_key, d_value, None, None
 
 
 _attention.defvjp(_forward, _backward)
 
 
-def _scores(q: jax.Array, k: jax.Array, count: PerHead, causal: bool) -> jax.Array:
-    scores = _product("qd,kd->qk", q, k)
+def _masked(scores: jax.Array, count: PerHead, causal: bool, key_axis: int) -> jax.Array:
+    keys, queries = (jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (key_axis, 1 - key_axis))
     if count is not None:
-        scores = jnp.where(jnp.arange(len(k)) < count, scores, -jnp.inf)
-    return jnp.where(jnp.tri(len(q), len(k), dtype=bool), scores, -jnp.inf) if causal else scores
+        scores = jnp.where(keys < count, scores, -jnp.inf)
+    return jnp.where(keys <= queries, scores, -jnp.inf) if causal else scores
 
 
-def _dropper(shape: tuple[int, ...], rate: float, head_key: PerHead) -> Callable[[jax.Array], jax.Array]:
-    if head_key is None:
-        return lambda weights: weights
-    kept = jax.random.bernoulli(head_key, 1 - rate, shape)
-    return lambda weights: jnp.where(kept, weights / (1 - rate), 0)
+def _kept(shape: tuple[int, ...], rate: float, head_key: PerHead) -> jax.Array | None:
+    return None if head_key is None else jax.random.bernoulli(head_key, 1 - rate, shape)
+
+
+def _dropped(weights: jax.Array, kept: jax.Array | None, rate: float) -> jax.Array:
+    return weights if kept is None else jnp.where(kept, weights / (1 - rate), 0)
 
 
 def _over_heads(one_head: Callable[..., Any], *arrays: jax.Array | None) -> Any:
