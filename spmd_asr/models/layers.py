@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from spmd_asr.models import attention
+from spmd_asr.models import attention, cpu_gradients
 from spmd_asr.models.dropout import Keys
 from spmd_asr.models.platform import on_cpu
 from spmd_asr.partitioning import Axes, constrain
@@ -38,12 +38,12 @@ class Linear(nnx.Module):
         self.bias = parameter(jnp.zeros(shape[1]), axes[1:]) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = (_product_on_cpu if on_cpu() else jnp.matmul)(x, self.kernel[...].astype(x.dtype))
+        y = (cpu_gradients.matmul if on_cpu() else jnp.matmul)(x, self.kernel[...].astype(x.dtype))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
 class Convolution(nnx.Module):
-    """A convolution over [batch, length, channels], written as one matrix product, which CPUs run much faster."""
+    """A convolution over [batch, length, channels]."""
 
     def __init__(
         self,
@@ -60,10 +60,8 @@ class Convolution(nnx.Module):
         self.stride, self.margin = stride, shape[0] // 2 if pad else 0
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        taps, padded = self.kernel.shape[0], jnp.pad(x, ((0, 0), (self.margin, self.margin), (0, 0)))
-        starts = padded.shape[1] - taps + 1
-        windows = jnp.stack([padded[:, tap : tap + starts : self.stride] for tap in range(taps)], axis=2)
-        y = jnp.einsum("blti,tio->blo", windows, self.kernel[...].astype(x.dtype))
+        convolve = cpu_gradients.convolve if on_cpu() else cpu_gradients.convolve_as_product
+        y = convolve(x, self.kernel[...].astype(x.dtype), self.stride, self.margin)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -144,24 +142,6 @@ class Attention(nnx.Module):
     def _output(self, mixed: jax.Array) -> jax.Array:
         batch, _, length, _ = mixed.shape
         return constrain(self.out_proj(mixed.swapaxes(1, 2).reshape(batch, length, -1)), HIDDEN)
-
-
-@jax.custom_vjp
-def _product_on_cpu(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """XLA folds a transpose into the product for the kernel's gradient, which then runs at half the speed."""
-    return x @ kernel
-
-
-def _product_gradients(operands: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, kernel = operands
-    inputs, outputs = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
-    apart = jax.lax.optimization_barrier
-    if inputs.size <= outputs.size:  # the smaller one is transposed
-        return d_y @ kernel.T, apart(inputs.T) @ outputs
-    return d_y @ kernel.T, apart(apart(outputs.T) @ inputs).T
-
-
-_product_on_cpu.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)
 
 
 # Both are cheap to recompute, and would otherwise keep several arrays of their input's size for the backward pass.

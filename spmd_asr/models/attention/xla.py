@@ -11,6 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 _RESULT = "xla_attention"
 keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
 
+_SCORES_IN_CACHE = 2**20  # short heads go together, as a CPU runs small operations on one thread
+
 PerHead = jax.Array | None
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -105,13 +107,15 @@ def _dropped(weights: jax.Array, kept: jax.Array | None, rate: float) -> jax.Arr
     return weights if kept is None else jnp.where(kept, weights / (1 - rate), 0)
 
 
-def _over_heads(one_head: Callable[..., Any], *arrays: jax.Array | None) -> Any:
-    """Maps over the leading [batch, heads]. A CPU takes one row at a time, and an accelerator all rows at once."""
-    batch, heads = jax.tree.leaves(arrays)[0].shape[:2]
+def _over_heads(one_head: Callable[..., Any], query: jax.Array, key: jax.Array, *others: jax.Array | None) -> Any:
+    """Maps over the leading [batch, heads], `at_once` at a time on a CPU. An accelerator takes a head of all rows."""
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    fitting = _SCORES_IN_CACHE // (queries * keys)
+    at_once = max((count for count in range(2, min(fitting, batch * heads) + 1) if batch * heads % count == 0), default=None)
 
     def row_by_row(*arrays: jax.Array | None) -> Any:
         flat = jax.tree.map(lambda x: x.reshape(batch * heads, *x.shape[2:]), arrays)
-        results = jax.lax.map(lambda parts: one_head(*parts), flat)
+        results = jax.lax.map(lambda parts: one_head(*parts), flat, batch_size=at_once)
         return jax.tree.map(lambda x: x.reshape(batch, heads, *x.shape[1:]), results)
 
     def rows_together(*arrays: jax.Array | None) -> Any:
@@ -119,4 +123,4 @@ def _over_heads(one_head: Callable[..., Any], *arrays: jax.Array | None) -> Any:
         results = jax.lax.map(lambda parts: jax.vmap(one_head)(*parts), heads_first)
         return jax.tree.map(lambda x: x.swapaxes(0, 1), results)
 
-    return jax.lax.platform_dependent(*arrays, cpu=row_by_row, default=rows_together)
+    return jax.lax.platform_dependent(query, key, *others, cpu=row_by_row, default=rows_together)

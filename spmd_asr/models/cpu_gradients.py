@@ -1,0 +1,45 @@
+"""Products and convolutions whose gradients are written for XLA's CPU kernels, where its own run far slower."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+Operands = tuple[jax.Array, jax.Array]
+
+
+@jax.custom_vjp
+def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return x @ kernel
+
+
+def _matmul_gradients(operands: Operands, d_y: jax.Array) -> Operands:
+    """The fast kernel takes no transposed left side, so the smaller array is transposed apart from the product."""
+    x, kernel = operands
+    inputs, outputs, apart = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1]), jax.lax.optimization_barrier
+    d_kernel = apart(inputs.T) @ outputs if inputs.size <= outputs.size else apart(apart(outputs.T) @ inputs).T
+    return d_y @ kernel.T, d_kernel
+
+
+matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_gradients)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def convolve(x: jax.Array, kernel: jax.Array, stride: int, margin: int) -> jax.Array:
+    """[batch, length, in] by [taps, in, out], with `margin` zeros at each end."""
+    return jax.lax.conv_general_dilated(x, kernel, [stride], [(margin, margin)], dimension_numbers=("NWC", "WIO", "NWC"))
+
+
+def convolve_as_product(x: jax.Array, kernel: jax.Array, stride: int, margin: int) -> jax.Array:
+    taps, padded = len(kernel), jnp.pad(x, ((0, 0), (margin, margin), (0, 0)))
+    starts = padded.shape[1] - taps + 1
+    windows = jnp.stack([padded[:, tap : tap + starts : stride] for tap in range(taps)], axis=2)
+    return jnp.einsum("blti,tio->blo", windows, kernel)
+
+
+def _convolution_gradients(stride: int, margin: int, operands: Operands, d_y: jax.Array) -> Operands:
+    gradients: Operands = jax.vjp(lambda x, kernel: convolve_as_product(x, kernel, stride, margin), *operands)[1](d_y)
+    return gradients
+
+
+convolve.defvjp(lambda x, kernel, *steps: (convolve(x, kernel, *steps), (x, kernel)), _convolution_gradients)
