@@ -21,6 +21,7 @@ from spmd_asr.decoding.recognizer import Ending, Phrase, Recognizer, Recording, 
 from spmd_asr.input_pipeline import audio
 from spmd_asr.input_pipeline.rows import RowLimits
 from spmd_asr.models.parameters import Params
+from spmd_asr.models.platform import compiler_options
 from spmd_asr.storage import Location
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,9 @@ class Transcriber:
         def decode(params: Params, batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
             return recognizer.run(params, batch) | {"unreadable": batch["unreadable"]}
 
-        self._decode = jax.jit(decode, out_shardings=partitioning.sharding(mesh))
+        self._decode = jax.jit(
+            decode, out_shardings=partitioning.sharding(mesh), compiler_options=compiler_options(mesh)
+        )
 
     def rows_for(self, recordings: int) -> int:
         """The batch size that serves so many, without rows that would only ever be padding."""

@@ -27,7 +27,9 @@ matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_gradients)
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def convolve(x: jax.Array, kernel: jax.Array, stride: int, margin: int) -> jax.Array:
     """[batch, length, in] by [taps, in, out], with `margin` zeros at each end."""
-    return jax.lax.conv_general_dilated(x, kernel, [stride], [(margin, margin)], dimension_numbers=("NWC", "WIO", "NWC"))
+    return jax.lax.conv_general_dilated(
+        x, kernel, [stride], [(margin, margin)], dimension_numbers=("NWC", "WIO", "NWC")
+    )
 
 
 def convolve_as_product(x: jax.Array, kernel: jax.Array, stride: int, margin: int) -> jax.Array:

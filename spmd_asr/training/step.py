@@ -12,6 +12,7 @@ from spmd_asr.families.family import Objective
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models.dropout import Keys
 from spmd_asr.models.parameters import Params
+from spmd_asr.models.platform import compiler_options
 from spmd_asr.training import loss_scale
 from spmd_asr.training.optimizer import OptimizerAt, Schedule
 from spmd_asr.training.state import TrainState, shardings, trainable_params
@@ -83,7 +84,8 @@ def make_train_step(
         return TrainState(state.step + 1, state.params | after, moments, next_scale, state.constants), report
 
     replicated = abstract.step.sharding
-    return jax.jit(train_step, donate_argnums=0, out_shardings=(shardings(abstract), replicated))
+    results, options = (shardings(abstract), replicated), compiler_options(replicated.mesh)
+    return jax.jit(train_step, donate_argnums=0, out_shardings=results, compiler_options=options)
 
 
 def _accumulate(

@@ -72,8 +72,5 @@ class WhisperObjective:
         return spec_augment(features, frames, self._augmentation, fold(keys, _MASKS))
 
     def cross_entropy_sum(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        return self.row_losses(logits, batch, self._label_smoothing).sum()
-
-    def row_losses(self, logits: jax.Array, batch: Batch, label_smoothing: float) -> jax.Array:
-        covered = batch["loss_start"], batch["loss_count"]
-        return next_token_loss(logits, batch["tokens"], *covered, self.arch.vocab_size, label_smoothing)
+        covered = batch["tokens"], batch["loss_start"], batch["loss_count"]
+        return next_token_loss(logits, *covered, self.arch.vocab_size, self._label_smoothing).sum()

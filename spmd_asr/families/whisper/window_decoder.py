@@ -10,14 +10,17 @@ from spmd_asr import settings
 from spmd_asr.decoding.search import Search, Wishes
 from spmd_asr.decoding.whisper_rules import WhisperRules
 from spmd_asr.families.whisper.export import SUPPRESSION_LISTS
+from spmd_asr.families.whisper.loss import chunked_loss, next_token_loss
 from spmd_asr.families.whisper.objective import WhisperObjective
 from spmd_asr.families.whisper.rows import UNKNOWN_LANGUAGE
 from spmd_asr.families.whisper.vocabulary import Vocabulary
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from spmd_asr.models.parameters import Params
+from spmd_asr.models.platform import rows_apart_on_cpu
 from spmd_asr.models.whisper.cached_decoder import Cache, CachedDecoder
 from spmd_asr.models.whisper.features import log_mel
+from spmd_asr.models.whisper.network import Whisper
 
 _LATEST_START_TICKS = 50
 
@@ -46,7 +49,8 @@ class WindowDecoder:
     def __call__(self, params: Params, batch: Batch) -> dict[str, jax.Array]:
         """What no row of the batch needs is left out of it, and so out of the program: `detect`, `timed`, `tokens`."""
         network, prefix = self._objective.blueprint.bind(params), batch["prefix"]
-        encoded = network.encode(log_mel(batch["audio"], self._objective.arch.num_mel_bins))
+        arch = self._objective.arch
+        encoded = rows_apart_on_cpu(lambda audio: network.encode(log_mel(audio, arch.num_mel_bins)), batch["audio"])
         decoder, results = CachedDecoder.listening_to(encoded, network), {}
         language = self._detect_language(decoder, len(prefix)) if "detect" in batch else jnp.zeros_like(prefix[:, 0])
 
@@ -54,10 +58,15 @@ class WindowDecoder:
             return jnp.where(tokens == UNKNOWN_LANGUAGE, language[:, None], tokens)
 
         if "tokens" in batch:
-            targets = batch | {"tokens": in_its_language(batch["tokens"])}
-            results["loss"] = self._objective.row_losses(network.decode(targets["tokens"], encoded), targets, 0.0)
+            results["loss"] = self._losses(network, encoded, in_its_language(batch["tokens"]), batch)
             results["loss_count"] = batch["loss_count"]
         return results | {"language": language} | self._search(decoder, in_its_language(prefix), batch)
+
+    def _losses(self, network: Whisper, encoded: jax.Array, tokens: jax.Array, batch: Batch) -> jax.Array:
+        covered = tokens, batch["loss_start"], batch["loss_count"], self._objective.arch.vocab_size
+        if type(network) is not Whisper:  # a `Model.network` may make its logits in another way
+            return next_token_loss(network.decode(tokens, encoded), *covered)
+        return chunked_loss(network.decoder.logits, network.decoder.states(tokens, encoded, None), *covered)
 
     def _detect_language(self, decoder: CachedDecoder, rows: int) -> jax.Array:
         states, _ = decoder.start(jnp.full((rows, 1), self._vocabulary.start), jnp.ones(rows, int), beams=1, steps=0)

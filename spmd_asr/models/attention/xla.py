@@ -111,7 +111,9 @@ def _over_heads(one_head: Callable[..., Any], query: jax.Array, key: jax.Array, 
     """Maps over the leading [batch, heads], `at_once` at a time on a CPU. An accelerator takes a head of all rows."""
     (batch, heads, queries, _), keys = query.shape, key.shape[2]
     fitting = _SCORES_IN_CACHE // (queries * keys)
-    at_once = max((count for count in range(2, min(fitting, batch * heads) + 1) if batch * heads % count == 0), default=None)
+    at_once = max(
+        (count for count in range(2, min(fitting, batch * heads) + 1) if batch * heads % count == 0), default=None
+    )
 
     def row_by_row(*arrays: jax.Array | None) -> Any:
         flat = jax.tree.map(lambda x: x.reshape(batch * heads, *x.shape[2:]), arrays)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from spmd_asr.models.layers import ACTIVATIONS, HIDDEN, Convolution, Initializer, LayerNorm, parameter
-from spmd_asr.models.platform import on_cpu
+from spmd_asr.models.platform import rows_apart_on_cpu
 from spmd_asr.models.stack import Execution
 from spmd_asr.models.wav2vec2.architecture import Architecture
 from spmd_asr.partitioning import constrain
@@ -66,10 +66,7 @@ class FeatureEncoder(nnx.Module):
 
     def __call__(self, audio: jax.Array, samples: jax.Array) -> jax.Array:
         """[batch, samples] to [batch, frames, channels]."""
-        if on_cpu() and jax.sharding.get_abstract_mesh().size <= 1:
-            # The first layer makes over 6 MB of each second, and a CPU gains nothing from holding all rows of that.
-            return jax.lax.map(lambda row: self._convolve(*row)[0], (audio[:, None], samples[:, None]))
-        return self._convolve(audio, samples)
+        return rows_apart_on_cpu(self._convolve, audio, samples)
 
     def _convolve(self, audio: jax.Array, samples: jax.Array) -> jax.Array:
         x, apply = audio[..., None].astype(self.execution.dtype), FeatureLayer.__call__

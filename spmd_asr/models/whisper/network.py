@@ -20,6 +20,7 @@ from spmd_asr.models.layers import (
     Table,
     parameter,
 )
+from spmd_asr.models.platform import on_cpu
 from spmd_asr.models.stack import Execution, run_layers, stack_layers
 from spmd_asr.models.whisper.architecture import Architecture
 from spmd_asr.partitioning import constrain
@@ -121,11 +122,13 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: jax.Array, encoded: jax.Array, keys: Keys | None) -> jax.Array:
         """[batch, length] tokens to the logits of the token after each."""
+        return self.logits(self.states(tokens, encoded, keys))
+
+    def states(self, tokens: jax.Array, encoded: jax.Array, keys: Keys | None) -> jax.Array:
         x = dropout(self.embed(tokens), self.arch.dropout, fold(keys, 0))
-        x = run_layers(
+        return run_layers(
             self.layers, x, encoded, keys=fold(keys, 1), layerdrop=self.arch.decoder_layerdrop, execution=self.execution
         )
-        return self.logits(x)
 
     def embed(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """Without `positions`, each row starts at 0."""
@@ -139,7 +142,12 @@ class Decoder(nnx.Module):
     def logits(self, x: jax.Array) -> jax.Array:
         """Float32 [batch, length, padded vocabulary]. Callers must ignore the padding."""
         table = (self.proj_out or self.embed_tokens).embedding[...].astype(x.dtype)
-        logits = jnp.einsum("bld,vd->blv", self.layer_norm(x), table, preferred_element_type=jnp.float32)
+        x, product = self.layer_norm(x), functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        if on_cpu() and x.shape[1] == 1:
+            # A CPU repacks a product's right side, which for the table takes longer than one position's arithmetic.
+            logits = jax.lax.optimization_barrier(product("vd,db->vb", table, x[:, 0].T)).T[:, None]
+        else:
+            logits = product("bld,vd->blv", x, table)
         return constrain(logits, ("batch", None, "vocab"))
 
 
