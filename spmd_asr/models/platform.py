@@ -11,13 +11,9 @@ def on_cpu() -> bool:
     return bool((device.platform if device else jax.default_backend()) == "cpu")
 
 
-def compiler_options(mesh: jax.sharding.Mesh) -> dict[str, str]:
+def compiler_options(device: jax.Device) -> dict[str, str]:
     """A CPU faults in every page of a program's temporaries at each run, so the smallest order is the fastest too."""
-    return (
-        {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-        if mesh.devices.flat[0].platform == "cpu"
-        else {}
-    )
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if device.platform == "cpu" else {}
 
 
 def rows_apart_on_cpu(apply: Callable[..., jax.Array], *batches: jax.Array) -> jax.Array:

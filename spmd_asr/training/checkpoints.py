@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 T = TypeVar("T")
 _COMMITTED = "commit_success.txt"  # in a bucket, Orbax writes this where on disk it would rename the folder
+_ARRAY_ITEMS = ("params", "optimizer")
 _CONSTANTS = "constants"  # of these a checkpoint has the checksums alone
 _SAVE_TIMEOUT_SECONDS = 1800
 
@@ -54,7 +55,10 @@ class CheckpointWriter:
             cleanup_tmp_directories=True,
             async_options=ocp.options.AsyncOptions(timeout_secs=_SAVE_TIMEOUT_SECONDS),
         )
-        self._manager = ocp.CheckpointManager(storage.absolute(folder), options=options)
+        # Compression takes 8% off weights, and more than doubles the time of a save.
+        handlers: dict[str, Any] = {item: ocp.PyTreeCheckpointHandler(use_compression=False) for item in _ARRAY_ITEMS}
+        handlers["record"] = ocp.JsonCheckpointHandler()
+        self._manager = ocp.CheckpointManager(storage.absolute(folder), options=options, item_handlers=handlers)
 
     def save(self, state: TrainState, history: History, run: dict[str, Any]) -> None:
         """Returns once the arrays are copied off the devices."""
@@ -62,7 +66,7 @@ class CheckpointWriter:
         summed = items | {_CONSTANTS: state.constants} if state.constants else items
         record = dataclasses.asdict(Record(history, run, {item: checksums(arrays) for item, arrays in summed.items()}))
         sealed = {"format_version": FORMAT_VERSION, "sha256": _digest(record), **record}
-        arrays = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}
+        arrays = {item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items()}
         self._manager.save(
             history.step, args=ocp.args.Composite(record=ocp.args.JsonSave(sealed), **arrays), force=True
         )

@@ -31,7 +31,12 @@ def _checksum(array: jax.Array) -> jax.Array:
     for axis in range(array.ndim):
         stride = jnp.uint32(math.prod(array.shape[axis + 1 :]) % 2**32)
         position += stride * jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
-    return (array.astype(jnp.uint32) * ((2 * position + 1) * jnp.uint32(_ODD_MULTIPLIER))).sum(dtype=jnp.uint32)
+    # Two sums in one reduction: a CPU fuses only that kind with its inputs, and would else write them out in full.
+    words, zeros = array.astype(jnp.uint32), (jnp.uint32(0), jnp.uint32(0))
+    last = range(array.ndim)[-1:]
+    placed, plain = jax.lax.reduce((words * position, words), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), last)
+    total: jax.Array = (2 * placed + plain).sum(dtype=jnp.uint32)
+    return total * jnp.uint32(_ODD_MULTIPLIER)
 
 
 def digest(arrays: Mapping[str, jax.Array]) -> str:
