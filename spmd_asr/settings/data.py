@@ -140,7 +140,7 @@ class Targets(Group):
     """The chance that a merge is skipped when a training transcript is tokenised."""
     max_tokens: Count | None = None
     """The longest training row. Longer transcripts are dropped and counted. None means the decoder's full length."""
-    buckets: tuple[Count, ...] = (64, 128, 256)
+    buckets: tuple[Count, ...] = (64, 128, 192, 256)
     """Lengths, in tokens, that batches are padded to. The longest row's is always added, and streams use only that.
     Each bucket in use is compiled once."""
     label_smoothing: Rate = 0.0
