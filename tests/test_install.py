@@ -64,5 +64,5 @@ def test_a_git_url_trains_with_a_shipped_gin_file(source, environment, train_com
     install(environment, f"git+{source.as_uri()}")
     command = train_command(tmp_path / "run", "--gin_file", "models/whisper_large_v3.gin")
     run(environment / "python", "-m", "spmd_asr", *command, cwd=tmp_path)
-    assert "Model.remat = 'matmuls'" in (tmp_path / "run" / "config.gin").read_text()
+    assert "Model.remat = 'full'" in (tmp_path / "run" / "config.gin").read_text()
     assert runs.column(tmp_path / "run", "step") == [1, 2, 3, 4]
