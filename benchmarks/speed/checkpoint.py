@@ -59,7 +59,7 @@ def ours(model: str, folder: str) -> Turns:
 
 
 def _with_moments(state: Any) -> Any:
-    """A new optimizer's zeros would compress to nothing, so each array takes values from the weights of its shape."""
+    """A new optimizer's zeros need not be written, so each array takes values from the weights of its shape."""
     import jax
 
     weights = {array.shape: array for array in state.params.values()}

@@ -16,11 +16,12 @@ from benchmarks.speed import devices
 from benchmarks.speed.clips import RATE, Clip, error_rate, read_clips
 from benchmarks.speed.generation import generate
 from benchmarks.speed.learners import torch_whisper
-from benchmarks.speed.options import TINY, Options
+from benchmarks.speed.options import TINY, BenchmarkError, Options
 from benchmarks.speed.sides import Answer, FreshSide, Turns, in_turn
 from benchmarks.speed.table import Findings, Row, Target, failures, median, ratios
 
 _ROWS = 8
+_WER_TOLERANCE = 0.5  # points, as half precision changes a few words
 _FASTER = "faster-whisper"
 
 
@@ -29,6 +30,9 @@ def run(options: Options) -> Findings:
     sides = {"ours": FreshSide(ours, **given, scratch=options.scratch), "generate": FreshSide(transformers, **given)}
     sides[_FASTER] = FreshSide(faster_whisper, **given, scratch=options.scratch)
     answers = in_turn(sides, options.rounds or 2, optional=[_FASTER])
+    rates = {name: answers[name][0]["wer"] for name in ("ours", "generate")}
+    if max(rates.values()) - min(rates.values()) > _WER_TOLERANCE:
+        raise BenchmarkError(f"The sides' WERs differ, so they do not do the same work: {rates}.")
 
     def row(work: str, part: str, peer: str, target: Target | None = None) -> Row:
         us, them = [turn[part] for turn in answers["ours"]], [turn["seconds"] for turn in answers[peer]]

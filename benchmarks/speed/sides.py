@@ -73,11 +73,12 @@ def in_turn(sides: Mapping[str, Side], rounds: int, optional: Collection[str] = 
             for name in list(answers)[:: -1 if number % 2 else 1]:
                 try:
                     answers[name].append(sides[name].take_turn() | sides[name].device)
-                except BenchmarkError:
+                    check_alike({other: turns[0] for other, turns in answers.items() if turns})
+                except BenchmarkError as error:
                     if name not in optional:
                         raise
+                    print(error, file=sys.stderr)
                     del answers[name]
-            check_alike({name: sides[name].device for name in answers})
     return answers
 
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from spmd_asr.models import attention, cpu_gradients
+from spmd_asr.models import attention, products
 from spmd_asr.models.dropout import Keys
-from spmd_asr.models.platform import on_cpu
 from spmd_asr.partitioning import Axes, constrain
 
 HIDDEN: Axes = ("batch", None, None)
@@ -38,7 +37,7 @@ class Linear(nnx.Module):
         self.bias = parameter(jnp.zeros(shape[1]), axes[1:]) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = (cpu_gradients.matmul if on_cpu() else jnp.matmul)(x, self.kernel[...].astype(x.dtype))
+        y = products.matmul(x, self.kernel[...].astype(x.dtype))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -60,8 +59,7 @@ class Convolution(nnx.Module):
         self.stride, self.margin = stride, shape[0] // 2 if pad else 0
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        convolve = cpu_gradients.convolve if on_cpu() else cpu_gradients.convolve_as_product
-        y = convolve(x, self.kernel[...].astype(x.dtype), self.stride, self.margin)
+        y = products.convolve(x, self.kernel[...].astype(x.dtype), self.stride, self.margin)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 

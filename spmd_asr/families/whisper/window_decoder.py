@@ -17,7 +17,7 @@ from spmd_asr.families.whisper.vocabulary import Vocabulary
 from spmd_asr.input_pipeline.batches import Batch
 from spmd_asr.models.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from spmd_asr.models.parameters import Params
-from spmd_asr.models.platform import rows_apart_on_cpu
+from spmd_asr.models.platform import on_cpu, rows_apart_on_cpu
 from spmd_asr.models.whisper.cached_decoder import Cache, CachedDecoder
 from spmd_asr.models.whisper.features import log_mel
 from spmd_asr.models.whisper.network import Whisper
@@ -64,7 +64,8 @@ class WindowDecoder:
 
     def _losses(self, network: Whisper, encoded: jax.Array, tokens: jax.Array, batch: Batch) -> jax.Array:
         covered = tokens, batch["loss_start"], batch["loss_count"], self._objective.arch.vocab_size
-        if type(network) is not Whisper:  # a `Model.network` may make its logits in another way
+        # An accelerator might gather the table for each chunk, and a `Model.network` may make its logits otherwise.
+        if not on_cpu() or type(network) is not Whisper:
             return next_token_loss(network.decode(tokens, encoded), *covered)
         return chunked_loss(network.decoder.logits, network.decoder.states(tokens, encoded, None), *covered)
 

@@ -1,4 +1,4 @@
-"""Attention in plain JAX. It holds the scores of one head at a time, and recomputes them for the backward pass."""
+"""Attention in plain JAX. It holds the scores of one long head at a time, and recomputes them for the backward pass."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+
+from spmd_asr.models.platform import on_cpu
 
 _RESULT = "xla_attention"
 keeps_results = jax.checkpoint_policies.save_only_these_names(_RESULT)
@@ -77,7 +79,7 @@ def _backward(causal: bool, rate: float, residuals: tuple[Any, ...], d_output: j
         kept = _kept((len(q), len(k)), rate, head_key)
         drop = functools.partial(_dropped, kept=None if kept is None else kept.T, rate=rate)
         d_scores = (weights * (drop(_product("kd,qd->kq", v, d_out)) - mean)).astype(q.dtype)
-        d_q = _product("dk,kq->dq", jax.lax.optimization_barrier(k.T), d_scores)
+        d_q = _product("dk,kq->dq", jax.lax.optimization_barrier(k.T) if on_cpu() else k.T, d_scores)
         d_k = _product("kq,qd->kd", d_scores, q)
         d_v = _product("kq,qd->kd", drop(weights).astype(v.dtype), d_out)
         return tuple(gradient.astype(q.dtype) for gradient in (d_q, d_k, d_v))
