@@ -28,9 +28,11 @@ def start_ours() -> Answer:
     import jax
 
     from spmd_asr import hardware, settings
+    from spmd_asr.training import cluster
 
     hardware.apply_compiler_flags(settings.Hardware())
-    device = jax.devices()[0]
+    with cluster.joined(settings.Cluster(num_processes=1)):  # which leaves an idle libtpu unloaded
+        device = jax.devices()[0]
     dtype = "bfloat16" if hardware.has_bfloat16(device) else "float32"
     return describe(device.platform, device.device_kind, dtype, "spmd-asr", "jax", "flax", "orbax-checkpoint")
 

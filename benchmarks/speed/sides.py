@@ -79,6 +79,7 @@ def in_turn(sides: Mapping[str, Side], rounds: int, optional: Collection[str] = 
                         raise
                     print(error, file=sys.stderr)
                     del answers[name]
+                    sides[name].close()
     return answers
 
 
