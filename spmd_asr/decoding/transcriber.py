@@ -51,7 +51,7 @@ class Transcriber:
             return recognizer.run(params, batch) | {"unreadable": batch["unreadable"]}
 
         self._decode = jax.jit(
-            decode, out_shardings=partitioning.sharding(mesh), compiler_options=compiler_options(mesh.devices.flat[0])
+            decode, out_shardings=partitioning.sharding(mesh), compiler_options=compiler_options(mesh.devices.ravel())
         )
 
     def rows_for(self, recordings: int) -> int:

@@ -1,6 +1,6 @@
 """Which kind of device is being compiled for, and what a CPU does differently."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 
@@ -11,9 +11,13 @@ def on_cpu() -> bool:
     return bool((device.platform if device else jax.default_backend()) == "cpu")
 
 
-def compiler_options(device: jax.Device) -> dict[str, str]:
-    """A CPU faults in every page of a program's temporaries at each run, so the smallest order is the fastest too."""
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if device.platform == "cpu" else {}
+def compiler_options(devices: Collection[jax.Device]) -> dict[str, str]:
+    """A CPU faults in every page of a program's temporaries at each run, so the smallest order is the fastest too.
+
+    It is for a lone device: under that order, collectives between processes got mismatched.
+    """
+    lone_cpu = [device.platform for device in devices] == ["cpu"]
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if lone_cpu else {}
 
 
 def rows_apart_on_cpu(apply: Callable[..., jax.Array], *batches: jax.Array) -> jax.Array:

@@ -31,12 +31,20 @@ def _checksum(array: jax.Array) -> jax.Array:
     for axis in range(array.ndim):
         stride = jnp.uint32(math.prod(array.shape[axis + 1 :]) % 2**32)
         position += stride * jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
-    # Two sums in one reduction: a CPU fuses only that kind with its inputs, and would else write them out in full.
-    words, zeros = array.astype(jnp.uint32), (jnp.uint32(0), jnp.uint32(0))
-    last = range(array.ndim)[-1:]
+    words = array.astype(jnp.uint32)
+    odd_multiples = _fused_row_sums(words, position) if jax.device_count() == 1 else words * (2 * position + 1)
+    return odd_multiples.sum(dtype=jnp.uint32) * jnp.uint32(_ODD_MULTIPLIER)
+
+
+def _fused_row_sums(words: jax.Array, position: jax.Array) -> jax.Array:
+    """Two sums in one reduction: a CPU fuses only that kind with its inputs, and would else write them out in full.
+
+    Sharded, it takes gathers as well as sums, and so is for a lone device.
+    """
+    zeros, last = (jnp.uint32(0), jnp.uint32(0)), range(words.ndim)[-1:]
     placed, plain = jax.lax.reduce((words * position, words), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), last)
-    total: jax.Array = (2 * placed + plain).sum(dtype=jnp.uint32)
-    return total * jnp.uint32(_ODD_MULTIPLIER)
+    sums: jax.Array = 2 * placed + plain
+    return sums
 
 
 def digest(arrays: Mapping[str, jax.Array]) -> str:

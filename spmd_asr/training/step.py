@@ -84,7 +84,7 @@ def make_train_step(
         return TrainState(state.step + 1, state.params | after, moments, next_scale, state.constants), report
 
     replicated = abstract.step.sharding
-    results, options = (shardings(abstract), replicated), compiler_options(next(iter(replicated.device_set)))
+    results, options = (shardings(abstract), replicated), compiler_options(replicated.device_set)
     return jax.jit(train_step, donate_argnums=0, out_shardings=results, compiler_options=options)
 
 
