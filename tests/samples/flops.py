@@ -1,4 +1,4 @@
-"""The matrix products in a traced loss and its gradient."""
+"""The matrix products and convolutions in a traced loss and its gradient."""
 
 import math
 from unittest import mock
@@ -19,6 +19,9 @@ def product_flops(jaxpr):
             (summed, _), _ = equation.params["dimension_numbers"]
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
             total += 2 * depth * equation.outvars[0].aval.size
+        if equation.primitive.name == "conv_general_dilated":
+            kernel, outputs = equation.invars[1].aval, equation.params["dimension_numbers"].rhs_spec[0]
+            total += 2 * (kernel.size // kernel.shape[outputs]) * equation.outvars[0].aval.size
         inner = sum(map(product_flops, jax.extend.core.jaxprs_in_params(equation.params)))
         if equation.primitive.name == "pallas_call":
             inner *= math.prod(equation.params["grid_mapping"].grid)
